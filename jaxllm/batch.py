@@ -1,0 +1,74 @@
+"""The one batch format: a row of prefix trees, stored in depth-first order.
+
+    sequences   S P1 A      S P1 B      S P2 C
+    row         S P1 A B P2 C
+
+Axis letters, used throughout the package:
+
+    T tokens in a row        G tokens of all paths     P paths (sequences)
+    N targets                C targets in one chunk    K ids picked per target
+    D model width            V vocabulary              L layers
+    H query heads            J key/value heads         E head size
+
+On a mesh, H, J and V mean this device's share.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+class Shape(NamedTuple):
+    """A row's capacities. Each distinct shape costs one compilation."""
+
+    tokens: int
+    gathered: int  # 0 if sequences share nothing, so that the row already is its paths
+    paths: int
+    targets: int
+
+
+class Forest(NamedTuple):
+    """Who sees whom: token i sees token j when j <= i < ends[j]."""
+
+    positions: Int[Array, " T"]
+    ends: Int[Array, " T"]
+    # The same structure for kernels that only know documents: every sequence, whole, in turn.
+    path_lengths: Int[Array, " P"]  # 0 for unused paths
+    path_tokens: Int[Array, " G"]  # index into the row; T where unused
+    first_copies: Int[Array, " T"]  # where each token first occurs in path_tokens; G for padding
+
+
+class Targets(NamedTuple):
+    """What the row predicts. Used entries come first; the rest have weight 0."""
+
+    sources: Int[Array, " N"]  # index of the predicting token
+    tokens: Int[Array, " N"]
+    weights: Float[Array, " N"]
+    groups: Int[Array, " N"]  # the sequence's number within the row
+
+
+class Row(NamedTuple):
+    """One replica's part of a micro-batch."""
+
+    tokens: Int[Array, " T"]
+    forest: Forest
+    targets: Targets
+
+
+class Totals(NamedTuple):
+    """Counts over a whole update. Losses divide by these, never by a row's own counts."""
+
+    examples: Float[Array, ""]
+    targets: Float[Array, ""]
+
+
+class TokenSequence(NamedTuple):
+    """Token ids, and which of them are targets. The first never is."""
+
+    ids: Int[np.ndarray, " length"]
+    is_target: np.ndarray
+
+
+def round_up(value: float, multiple: int) -> int:
+    return int(-(-value // multiple)) * multiple

@@ -1,0 +1,95 @@
+"""What the commands share: recipes and their flags, logging, and errors without tracebacks."""
+
+import argparse
+import contextlib
+import difflib
+import logging
+import os
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from jaxllm import settings
+from jaxllm.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+_RECIPE_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parent / "configs")  # installed; in a checkout
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+def load_recipe(name: str) -> ConfigDict:
+    """`name` is a file or a bundled recipe, with an optional `:preset`."""
+    source, _, preset = name.partition(":")
+    bundled = {path.stem: path for folder in _RECIPE_FOLDERS for path in folder.glob("*.py")}
+    path = Path(source) if Path(source).is_file() else bundled.get(source)
+    if path is None:
+        raise UserError(f"--config: no file {source}. Recipes: {', '.join(sorted(bundled))}.")
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise UserError(f"--config: {source} defines no get_config().")
+    return (get_config(preset) if preset else get_config()).lock()
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return _TRUTH[text.lower()]
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> tuple[ConfigDict, argparse.Namespace]:
+    """Adds --config, and a flag for each of that recipe's settings, to a command's own flags."""
+    recipe = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    recipe.add_argument("--config")
+    name = recipe.parse_known_args(argv)[0].config
+    config = load_recipe(name) if name else ConfigDict()
+    known = dict(settings.flatten(config))
+
+    parser.allow_abbrev = False
+    parser.usage = "%(prog)s --config=RECIPE [--config.KEY=VALUE ...]"
+    parser.add_argument(
+        "--config", required=True, metavar="RECIPE", help="such as configs/distill.py[:PRESET]"
+    )
+    for key, value in known.items():
+        kind = {"type": _truth, "nargs": "?", "const": True} if type(value) is bool else {"type": type(value)}
+        shown = repr(value).replace("%", "%%")
+        parser.add_argument(f"--config.{key}", default=value, metavar="", help=shown, **kind)
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        key = unknown[0].partition("=")[0].removeprefix("--config.")
+        guesses = difflib.get_close_matches(key.lstrip("-"), known, n=1)
+        hint = f"Did you mean --config.{guesses[0]}?" if guesses else "--help lists the settings."
+        raise UserError(f"Unknown setting {key}. {hint}")
+
+    config.update_from_flattened_dict({key: getattr(flags, f"config.{key}") for key in known})
+    if config.data.eval.startswith(str(settings.SAMPLES)) and config.data.train != known["data.train"]:
+        config.data.eval = ""  # the sample's held-out part says nothing about other data
+    settings.validate(config)
+    return config, flags
+
+
+class _BesideBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Sends progress to standard error, and turns a user's mistake into a short message."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would ask for PyTorch
+    log = logging.getLogger("jaxllm")
+    log.handlers, log.propagate = [_BesideBar()], False
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)

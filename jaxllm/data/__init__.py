@@ -1,0 +1,1 @@
+"""From files to packed rows. Nothing here needs a device."""

@@ -1,0 +1,149 @@
+"""Deals an update's examples into rows, from an index of lengths and without reading tokens."""
+
+import heapq
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxllm.batch import Shape, round_up
+
+MAX_SHAPES = 4
+_UNLIMITED = sys.maxsize
+_SHAPE_WORTH = 512  # padding tokens that a shape must save over the run to repay its compilation
+_SHARING_WORTH = 0.02  # share of tokens that prefix sharing must save to repay its gathers
+
+
+class Example(NamedTuple):
+    """Sequences that must lie in one row, and the room that they take."""
+
+    sequences: tuple[int, ...]  # numbers in the corpus
+    length: int  # input tokens, with nothing shared
+    targets: int
+    # The lengths of the pieces that make up the sequences. Equal keys mean equal tokens after an
+    # equal prefix, so a row holds each key once.
+    pieces: dict[Hashable, int]
+
+
+@dataclass
+class _Bin:
+    """A row being filled. `used` is an upper bound: the layout may find more to share."""
+
+    examples: list[Example] = field(default_factory=list)
+    used: Shape = Shape(0, 0, 0, 0)  # noqa: RUF009
+    pieces: set[Hashable] = field(default_factory=set)
+
+    def add(self, example: Example, shape: Shape) -> bool:
+        """Adds the example if it fits."""
+        tokens, gathered = example.length, 0
+        if shape.gathered:
+            tokens = sum(size for key, size in example.pieces.items() if key not in self.pieces)
+            gathered = example.length
+        used = Shape(
+            self.used.tokens + tokens,
+            self.used.gathered + gathered,
+            self.used.paths + len(example.sequences),
+            self.used.targets + example.targets,
+        )
+        if any(map(int.__gt__, used, shape)):
+            return False
+        self.used = used
+        self.examples.append(example)
+        self.pieces.update(example.pieces)
+        return True
+
+
+class MicroBatch(NamedTuple):
+    shape: Shape
+    rows: list[list[Example]]  # one list a replica, which may be empty
+    used: Shape  # the most that any row takes of each capacity
+
+
+def _deal(
+    examples: list[Example], shape: Shape, replicas: int, all_or_none: bool
+) -> tuple[list[_Bin], list[Example]]:
+    """Gives each example to the emptiest row. Returns the rows and what did not fit."""
+    bins = [_Bin() for _ in range(replicas)]
+    emptiest = [(0, number) for number in range(replicas)]
+    left = []
+    for example in examples:
+        number = emptiest[0][1]
+        if bins[number].add(example, shape):
+            heapq.heapreplace(emptiest, (bins[number].used.tokens, number))
+        elif all_or_none:
+            return bins, examples
+        else:
+            left.append(example)
+    return bins, left
+
+
+def pack(examples: Sequence[Example], shapes: Sequence[Shape], replicas: int) -> list[MicroBatch]:
+    """Fills the largest of the ascending `shapes` until a smaller one holds all that is left."""
+    micro_batches = []
+    left = sorted(examples, key=lambda example: -example.length)
+    while left:
+        for shape in shapes:
+            bins, rest = _deal(left, shape, replicas, all_or_none=shape != shapes[-1])
+            if not rest:
+                break
+        assert len(rest) < len(left), f"an example of {left[0].length} tokens fits no shape"
+        used = Shape(*map(max, zip(*(row.used for row in bins), strict=True)))
+        micro_batches.append(MicroBatch(shape, [row.examples for row in bins], used))
+        left = rest
+    return micro_batches
+
+
+def choose_shapes(
+    updates: Sequence[Sequence[Example]],
+    largest: Shape,
+    *,
+    steps: int,
+    replicas: int,
+    row_tokens: int,
+    multiple: int,
+    head_chunk: int,
+) -> list[Shape]:
+    """Picks the few shapes that waste the least on a run of `steps` updates like `updates`.
+
+    Args:
+        updates: A sample of the run's updates.
+        largest: A bound on any one example. The last shape holds it, even past `row_tokens`.
+        steps: The run's length, which decides how many compilations pay off.
+        replicas: Rows in a micro-batch.
+        row_tokens: The most tokens that a row should hold.
+        multiple: Row lengths are multiples of this.
+        head_chunk: Target capacities are multiples of this.
+    """
+    limit = max(row_tokens // multiple * multiple, round_up(largest.tokens, multiple))
+
+    def needs(gathered: int) -> list[Shape]:
+        roomy = [Shape(limit, gathered, _UNLIMITED, _UNLIMITED)]
+        return [batch.used for update in updates for batch in pack(update, roomy, replicas)]
+
+    shared, plain = needs(_UNLIMITED), needs(0)
+    share = sum(n.tokens for n in shared) < (1 - _SHARING_WORTH) * sum(n.tokens for n in plain)
+    needed = [*shared, largest] if share else [*plain, largest._replace(gathered=0)]
+
+    counts = Counter(round_up(need.tokens, multiple) for need in needed)
+    total = sum(size * count for size, count in counts.items())
+    worth = max(0.005 * total, _SHAPE_WORTH * len(updates) / steps)
+    while len(counts) > 1:  # merge the size into the next one up where that pads the least
+        padding, size, larger = min(
+            (counts[a] * (b - a), a, b) for a, b in itertools.pairwise(sorted(counts))
+        )
+        if len(counts) <= MAX_SHAPES and padding > worth:
+            break
+        counts[larger] += counts.pop(size)
+
+    shapes = []
+    for size in sorted(counts):
+        _, gathered, paths, targets = map(
+            max, zip(*(need for need in needed if need.tokens <= size), strict=True)
+        )
+        # Updates outside the sample need slack, which is cheap in these three capacities.
+        gathered = round_up(max(1.05 * gathered, size), multiple) if share else 0
+        targets = round_up(1.1 * targets, head_chunk)
+        shapes.append(Shape(size, gathered, round_up(paths, 8), targets))
+    return shapes

@@ -1,0 +1,62 @@
+"""Lays sequences out as one row of prefix trees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.batch import Forest, Row, Shape, Targets, TokenSequence
+
+
+def common_prefix(a: Int[np.ndarray, " a"], b: Int[np.ndarray, " b"]) -> int:
+    size = min(len(a), len(b))
+    differs = a[:size] != b[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def trie_order(sequences: Sequence[Int[np.ndarray, " length"]]) -> list[int]:
+    """An order in which sequences with a common prefix are neighbours."""
+    return sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())
+
+
+def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
+    """Builds a row of NumPy arrays. A sequence's last token predicts nothing, so is left out."""
+
+    def filled(size: int, value: int = 0, dtype: type = np.int32) -> Any:
+        return np.full(size, value, dtype)
+
+    tokens, positions = filled(shape.tokens), filled(shape.tokens)
+    ends: Any = np.arange(1, shape.tokens + 1, dtype=np.int32)  # padding sees itself alone
+    path_lengths = filled(shape.paths)
+    path_tokens = filled(shape.gathered, shape.tokens)
+    first_copies = filled(shape.tokens, shape.gathered)
+    sources, labels, groups = (filled(shape.targets) for _ in range(3))
+    weights = filled(shape.targets, dtype=np.float32)
+
+    inputs = [sequence.ids[:-1] for sequence in sequences]
+    previous, path = np.empty(0, int), np.empty(0, int)
+    used = gathered = predicted = 0
+    for rank, group in enumerate(trie_order(inputs)):
+        ids, (all_ids, is_target) = inputs[group], sequences[group]
+        shared = common_prefix(previous, ids) if shape.gathered else 0
+        depths = np.arange(shared, len(ids))
+        new = depths + used - shared
+        path = np.concatenate([path[:shared], new])
+        previous, used = ids, used + len(new)
+        tokens[new], positions[new], ends[path] = ids[shared:], depths, used
+
+        path_lengths[rank] = len(ids)
+        if shape.gathered:
+            path_tokens[gathered : gathered + len(ids)] = path
+            first_copies[new] = gathered + depths
+            gathered += len(ids)
+
+        predicting = np.flatnonzero(is_target[1:])
+        slots = slice(predicted, predicted + len(predicting))
+        sources[slots], labels[slots] = path[predicting], all_ids[predicting + 1]
+        weights[slots], groups[slots] = 1, group
+        predicted = slots.stop
+
+    forest = Forest(positions, ends, path_lengths, path_tokens, first_copies)
+    return Row(tokens, forest, Targets(sources, labels, weights, groups))

@@ -1,0 +1,50 @@
+"""File operations that must survive a crash or a second process."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+def digest_of(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def write_text(path: Path, text: str) -> None:
+    """Readers see the old file or the whole new one."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder that replaces `path` once it is whole. The caller holds a lock."""
+    draft = path.with_name(f".partial-{path.name}")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        shutil.rmtree(path, ignore_errors=True)
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def file_digest(path: Path, cache_dir: Path) -> str:
+    """A hash of the contents, which is remembered until anything touches the file."""
+    status = path.stat()
+    stamp = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    memo = cache_dir / "digests" / digest_of(stamp)
+    if not memo.exists():
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("rb") as file:
+            write_text(memo, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+    return memo.read_text()

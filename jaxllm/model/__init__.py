@@ -1,0 +1,1 @@
+"""One decoder, the families that configure it, and Hugging Face checkpoints in and out."""

@@ -1,0 +1,80 @@
+"""Finds a Hugging Face model, in a folder or on the hub, and reads its config and tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from transformers import AutoTokenizer
+
+from jaxllm.errors import UserError
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+def locate(path: str, setting: str, weights: bool = False) -> Path:
+    """The model's folder. From the hub, the weights come only when asked for."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder
+    patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
+    try:
+        return Path(huggingface_hub.snapshot_download(path, allow_patterns=patterns))
+    except Exception as error:  # the client raises its own, its HTTP library's and built-in types
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{setting}: {path} is not a folder, and the hub does not serve it. Check the name; "
+            f"a gated model needs `hf auth login`. ({reason})"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise UserError(f"{folder} has no tokenizer.json.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the Rust library raises plain Exception
+        raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
+
+
+def read_template(source: str) -> str | dict[str, str]:
+    """The chat template in a Jinja file, or that of another model."""
+    file = Path(source).expanduser()
+    if file.is_file():
+        return file.read_text("utf-8-sig")
+    template = load_tokenizer(locate(source, "data.template")).chat_template
+    if not template:
+        raise UserError(f"data.template: {source} has no chat template.")
+    return template
+
+
+def require_same_tokens(student: Any, teacher: Any) -> None:
+    ours, theirs = student.get_vocab(), teacher.get_vocab()
+    if ours != theirs:
+        token, _ = min(ours.items() ^ theirs.items(), key=lambda item: item[::-1])
+        raise UserError(
+            f"The teacher has another tokenizer: {token!r} is {ours.get(token, 'unknown')} to the "
+            f"student and {theirs.get(token, 'unknown')} to the teacher. Choose a teacher from the "
+            "student's family."
+        )

@@ -1,0 +1,56 @@
+"""Each weight's name, shape and placement, known before it exists."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from jaxllm.parallel import collectives
+from jaxllm.parallel.mesh import FSDP, RULES, partition
+
+
+class Weight(NamedTuple):
+    """Matrices are [out, in], as in Hugging Face files; layers are stacked on a first axis."""
+
+    name: str  # the Hugging Face name, with * for the layer's number
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]  # logical axes, which `RULES` maps to the mesh
+
+    @property
+    def stacked(self) -> bool:
+        return self.axes[0] == "layers"
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return partition(self.axes)
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """Its tensors in a checkpoint."""
+        layers = self.shape[0] if self.stacked else 1
+        return [self.name.replace("*", str(layer)) for layer in range(layers)]
+
+
+# Gives a weight its value: an array, or a stand-in such as a shape or a partition spec.
+type Maker = Callable[[Weight], Any]
+
+
+def parameter(make: Maker, name: str, *axes: tuple[str, int]) -> nnx.Param:
+    names, shape = zip(*axes, strict=True)
+    weight = Weight(name, shape, names)
+    return nnx.Param(make(weight), weight=weight)
+
+
+def named_values(model: nnx.Module) -> dict[Weight, Any]:
+    parameters = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, nnx.Param))
+    return {p.get_metadata("weight"): p.get_value() for p in parameters}
+
+
+def gathered(matrix: nnx.Param, dtype: jnp.dtype) -> Array:
+    """The matrix in the compute type, with its FSDP shards joined."""
+    axes = [RULES[axis] for axis in matrix.get_metadata("weight").axes]
+    return collectives.gather(matrix[...].astype(dtype), FSDP, axes.index(FSDP) - len(axes))

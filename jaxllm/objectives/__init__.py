@@ -1,0 +1,1 @@
+"""What to minimise. The training loop knows only the `Objective` interface."""

@@ -1,0 +1,79 @@
+"""Distillation: (1 - weight) * cross-entropy + weight * divergence from a frozen teacher."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxllm.batch import Row, Targets, Totals
+from jaxllm.errors import choose
+from jaxllm.model.decoder import Decoder, Execution
+from jaxllm.objectives.divergences import DIVERGENCES, divergence
+from jaxllm.ops.head import Logits, Sums, project
+
+
+@dataclass(frozen=True)
+class Distill:
+    """Both distributions are renormalised over the teacher's top k. Both terms are token means."""
+
+    vocabulary: int  # the narrower of the two heads; cross-entropy uses the student's own
+    top_k: int  # 0 means all
+    weight: float
+    divergence: str
+    temperature: float
+    teacher_temperature: float
+    skew: float
+    tail_mass: float
+
+    metrics: ClassVar = ("loss", "cross_entropy", "divergence")
+
+    def __post_init__(self) -> None:
+        choose("distill.divergence", self.divergence, DIVERGENCES)
+
+    @property
+    def _dense(self) -> bool:
+        return not 0 < self.top_k < self.vocabulary
+
+    def observe(self, frozen: Decoder, row: Row, how: Execution) -> PyTree:
+        head = frozen(row, how)
+        if self._dense:  # all logits would not fit, so the loss remakes them a chunk at a time
+            return head.hidden
+        return head.map(lambda logits, _: logits.top_k(self.top_k, self.vocabulary))
+
+    def loss(
+        self,
+        model: Decoder,
+        frozen: Decoder,
+        row: Row,
+        observed: PyTree,
+        totals: Totals,
+        how: Execution,
+    ) -> Sums:
+        teacher_matrix = frozen.head_matrix(how.dtype) if self._dense else None
+
+        def chunk(logits: Logits, inputs: tuple[Targets, PyTree]) -> Sums:
+            targets, observed = inputs
+            if teacher_matrix is not None:
+                teacher = project(observed, teacher_matrix).whole(self.vocabulary)
+                student = logits.whole(self.vocabulary)
+            else:
+                teacher, ids = observed
+                student = logits.at(ids)
+            distances = divergence(
+                self.divergence,
+                teacher / (self.temperature * self.teacher_temperature),
+                student / self.temperature,
+                self.skew,
+                self.tail_mass,
+            )
+            shares = targets.weights / totals.targets
+            cross_entropy = -jnp.sum(shares * logits.log_prob(targets.tokens))
+            distance = jnp.sum(shares * distances)
+            return {
+                "loss": (1 - self.weight) * cross_entropy + self.weight * distance,
+                "cross_entropy": cross_entropy,
+                "divergence": distance,
+            }
+
+        return model(row, how).sum(chunk, (row.targets, observed))

@@ -1,0 +1,1 @@
+"""Attention and the output head, on one device's share of a row."""

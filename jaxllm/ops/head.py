@@ -1,0 +1,152 @@
+"""The output head: logits exist for one chunk of targets, and one share of the vocabulary."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxllm.parallel import collectives
+from jaxllm.parallel.mesh import TENSOR
+
+type Sums = dict[str, Float[Array, ""]]
+
+_GROUP = 32
+
+
+def _top_k(x: Float[Array, "C n"], k: int) -> tuple[Float[Array, "C K"], Int[Array, "C K"]]:
+    """Exact, and sorts little: the k largest values lie in the k groups with the largest maxima."""
+    rows, size = x.shape
+    if size <= 2 * k * _GROUP:
+        values, indices = lax.top_k(x, k)
+        return values, indices
+    groups = jnp.pad(x, ((0, 0), (0, -size % _GROUP)), constant_values=-jnp.inf)
+    groups = groups.reshape(rows, -1, _GROUP)
+    _, best = _top_k(groups.max(axis=-1), k)
+    candidates = jnp.take_along_axis(groups, best[..., None], axis=1)
+    values, picks = lax.top_k(candidates.reshape(rows, -1), k)
+    return values, jnp.take_along_axis(best, picks // _GROUP, axis=1) * _GROUP + picks % _GROUP
+
+
+class Logits(NamedTuple):
+    """A chunk's logits. The methods answer for the whole vocabulary."""
+
+    shard: Float[Array, "C V"]
+
+    def at(self, ids: Int[Array, "C K"]) -> Float[Array, "C K"]:
+        size = self.shard.shape[1]
+        local = ids - collectives.first_id(size)
+        values = jnp.take_along_axis(self.shard, local, axis=1, mode="clip")
+        return collectives.tensor_sum(jnp.where((local >= 0) & (local < size), values, 0))
+
+    def log_prob(self, ids: Int[Array, " C"]) -> Float[Array, " C"]:
+        top = collectives.tensor_max(lax.stop_gradient(self.shard).max(axis=1))
+        total = collectives.tensor_sum(jnp.exp(self.shard - top[:, None]).sum(axis=1))
+        return self.at(ids[:, None])[:, 0] - top - jnp.log(total)
+
+    def top_k(self, k: int, below: int) -> tuple[Float[Array, "C K"], Int[Array, "C K"]]:
+        """The k largest logits among the ids below `below`, and their ids."""
+        size = self.shard.shape[1]
+        first, shard = collectives.first_id(size), self.shard
+        if below < size * lax.axis_size(TENSOR):
+            shard = jnp.where(first + jnp.arange(size) < below, shard, -jnp.inf)
+        values, ids = _top_k(shard, min(k, size))
+        if lax.axis_size(TENSOR) == 1:
+            return values, ids
+        values, picks = lax.top_k(collectives.gather(values, TENSOR, 1), k)
+        return values, jnp.take_along_axis(collectives.gather(first + ids, TENSOR, 1), picks, 1)
+
+    def whole(self, below: int) -> Float[Array, "C below"]:
+        return collectives.gather(self.shard, TENSOR, 1)[:, :below]
+
+
+def project(hidden: Float[Array, "C D"], weight: Float[Array, "V D"]) -> Logits:
+    return Logits(jnp.einsum("cd,vd->cv", hidden, weight, preferred_element_type=jnp.float32))
+
+
+class Head(NamedTuple):
+    """A model's final states at a row's targets, and the matrix that turns them into logits."""
+
+    hidden: Float[Array, "N D"]
+    weight: Float[Array, "V D"]
+    used: Int[Array, ""]  # chunks wholly past this many targets are skipped
+    chunk: int
+
+    def _loop[T](self, per_target: PyTree, step: Callable[..., T], start: T) -> T:
+        """Calls step(first target, chunk of states, chunk of per_target, carry) on used chunks."""
+        assert len(self.hidden) % self.chunk == 0
+
+        def body(number: Array, carry: T) -> T:
+            first = number * self.chunk
+            return step(first, *self._slice(per_target, first), carry)
+
+        return lax.fori_loop(0, -(-self.used // self.chunk), body, start)
+
+    def _slice(self, per_target: PyTree, first: Array | int) -> PyTree:
+        return jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, first, self.chunk), (self.hidden, per_target)
+        )
+
+    def _zeros(self, fn: Callable[[Logits, Any], PyTree], per_target: PyTree) -> PyTree:
+        """Zeros like fn's result."""
+        hidden, inputs = self._slice(per_target, 0)
+        result = jax.eval_shape(lambda: fn(project(hidden, self.weight), inputs))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), result)
+
+    def map(self, fn: Callable[[Logits, Any], PyTree], per_target: PyTree = None) -> PyTree:
+        """Joins fn(logits, per_target) over the chunks. It has no gradient."""
+
+        def step(first: Array, hidden: Array, inputs: PyTree, results: PyTree) -> PyTree:
+            return jax.tree.map(
+                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, first, 0),
+                results,
+                fn(project(hidden, self.weight), inputs),
+            )
+
+        start = jax.tree.map(
+            lambda x: jnp.zeros((len(self.hidden), *x.shape[1:]), x.dtype),
+            self._zeros(fn, per_target),
+        )
+        return self._loop(per_target, step, start)
+
+    def sum(self, fn: Callable[[Logits, Any], Sums], per_target: PyTree) -> Sums:
+        """Adds fn(logits, per_target) over the chunks. Only the sum named "loss" has a gradient.
+
+        That gradient is formed while each chunk's logits are at hand, so they are computed once.
+        """
+        zeros = self._zeros(fn, per_target)
+
+        @jax.custom_vjp
+        def total(hidden: Array, weight: Array) -> Sums:
+            def step(_: Array, hidden: Array, inputs: PyTree, sums: Sums) -> Sums:
+                return jax.tree.map(jnp.add, sums, fn(project(hidden, weight), inputs))
+
+            return self._replace(hidden=hidden)._loop(per_target, step, zeros)
+
+        def forward(hidden: Array, weight: Array) -> tuple[Sums, tuple[Array, Array]]:
+            def loss(logits: Logits, inputs: PyTree) -> tuple[Array, Sums]:
+                sums = fn(logits, inputs)
+                return sums["loss"], sums
+
+            def step(first: Array, hidden: Array, inputs: PyTree, carry: tuple) -> tuple:
+                sums, d_hidden, d_weight = carry
+                gradient, more = jax.grad(loss, has_aux=True)(project(hidden, weight), inputs)
+                d_logits = gradient.shard.astype(weight.dtype)
+                return (
+                    jax.tree.map(jnp.add, sums, more),
+                    lax.dynamic_update_slice_in_dim(d_hidden, d_logits @ weight, first, 0),
+                    d_weight
+                    + jnp.einsum("cv,cd->vd", d_logits, hidden, preferred_element_type=jnp.float32),
+                )
+
+            start = (zeros, jnp.zeros_like(hidden), jnp.zeros(weight.shape, jnp.float32))
+            sums, d_hidden, d_weight = self._replace(hidden=hidden)._loop(per_target, step, start)
+            return sums, (d_hidden, d_weight.astype(weight.dtype))
+
+        def backward(gradients: tuple[Array, Array], d_sums: Sums) -> tuple[Array, ...]:
+            return tuple((x * d_sums["loss"]).astype(x.dtype) for x in gradients)
+
+        total.defvjp(forward, backward)
+        return total(self.hidden, self.weight)

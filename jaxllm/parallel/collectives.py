@@ -1,0 +1,44 @@
+"""Every collective of a step. They run inside `shard_map`, and vanish on an axis of size 1.
+
+Each transposes to its linear adjoint, so differentiating on every device gives the gradient of
+the devices' summed losses with respect to that device's own copy of each weight.
+"""
+
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxllm.parallel.mesh import FSDP, TENSOR
+
+
+def gather(x: Array, mesh_axis: str, axis: int) -> Array:
+    if lax.axis_size(mesh_axis) == 1:
+        return x
+    return lax.all_gather(x, mesh_axis, axis=axis % x.ndim, tiled=True)
+
+
+def gather_sequence(x: Float[Array, "T/tensor D"]) -> Float[Array, "T D"]:
+    """Between blocks, the devices of a tensor group each hold a part of the sequence."""
+    return gather(x, TENSOR, 0)
+
+
+def scatter_sequence(x: Float[Array, "T D"]) -> Float[Array, "T/tensor D"]:
+    """Sums partial results over the tensor group, and leaves each device its part."""
+    return x if lax.axis_size(TENSOR) == 1 else lax.psum_scatter(x, TENSOR, tiled=True)
+
+
+def tensor_sum(x: Array) -> Array:
+    return x if lax.axis_size(TENSOR) == 1 else lax.psum(x, TENSOR)
+
+
+def tensor_max(x: Array) -> Array:
+    return x if lax.axis_size(TENSOR) == 1 else lax.pmax(x, TENSOR)
+
+
+def first_id(shard_size: int) -> Int[Array, ""] | int:
+    """The first token id in this device's share of the vocabulary."""
+    return 0 if lax.axis_size(TENSOR) == 1 else lax.axis_index(TENSOR) * shard_size
+
+
+def return_rows(x: Float[Array, "fsdp*T D/fsdp"]) -> Float[Array, "T D"]:
+    """Trades a slice of the width of all the FSDP group's rows for the whole of our own."""
+    return x if lax.axis_size(FSDP) == 1 else lax.all_to_all(x, FSDP, 0, 1, tiled=True)

@@ -1,0 +1,60 @@
+"""Process-wide JAX settings, and what we assume of each kind of device."""
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+
+class Platform(NamedTuple):
+    dtype: str  # default compute type
+    row_tokens: int  # longer rows run no faster
+    row_multiple: int
+    head_chunk: int  # targets whose logits exist at once
+    attention_block: int  # for the XLA and splash back ends
+    compiler_options: dict[str, str | bool | int]
+
+
+_COMBINE_BYTES = 256 * 2**20  # about one layer's weights, so that a layer makes one collective
+PLATFORMS = {
+    "cpu": Platform("float32", 2048, 32, 256, 64, {}),
+    "tpu": Platform("bfloat16", 8192, 512, 1024, 512, {}),
+    "gpu": Platform(
+        "bfloat16",
+        16384,
+        128,
+        1024,
+        512,
+        {
+            "xla_gpu_enable_triton_gemm": False,
+            "xla_gpu_enable_latency_hiding_scheduler": True,
+            "xla_gpu_all_gather_combine_threshold_bytes": _COMBINE_BYTES,
+            "xla_gpu_reduce_scatter_combine_threshold_bytes": _COMBINE_BYTES,
+            "xla_gpu_all_reduce_combine_threshold_bytes": _COMBINE_BYTES,
+        },
+    ),
+}
+
+
+def configure(cache_dir: Path) -> None:
+    """Call before JAX first touches a device. The user's own JAX settings win."""
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def compiler_options(device: jax.Device) -> dict[str, str | bool | int]:
+    """Our XLA options for this device, less those that XLA_FLAGS sets."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    options = PLATFORMS[device.platform].compiler_options
+    return {name: value for name, value in options.items() if name not in flags}
+
+
+def full_precision(dtype: np.dtype) -> AbstractContextManager:
+    """While tracing, makes float32 mean float32: accelerators otherwise multiply in fewer bits."""
+    return jax.default_matmul_precision("highest" if dtype == np.float32 else None)

@@ -1,0 +1,124 @@
+"""Every setting that recipes share, with its default, and the checks on their values."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxllm.errors import UserError
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def defaults(objective: str) -> ConfigDict:
+    """The settings that a recipe starts from. docs/settings.md describes each."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxllm")
+    return ConfigDict(
+        {
+            "objective": objective,
+            "run_dir": f"runs/{objective}",
+            "cache_dir": str(cache),
+            "seed": 42,
+            "model": {
+                "path": "",
+                "overrides": "",
+                "dtype": "auto",
+                "attention": "auto",
+                "recompute": "auto",
+            },
+            "data": {
+                "train": "",
+                "eval": "",
+                "prompt": "",
+                "response": "",
+                "filter": "",
+                "template": "",
+                "max_length": 2048,
+                "shuffle": True,
+            },
+            "train": {
+                "batch_size": 8,
+                "epochs": 1,
+                "steps": 0,
+                "eval_every": 0,
+                "row_tokens": 0,
+                "profile_step": 0,
+            },
+            "optimizer": {
+                "learning_rate": 2e-5,
+                "schedule": "constant",
+                "warmup": 0,
+                "warmup_start": 0.0,
+                "floor": 0.0,
+                "b1": 0.9,
+                "b2": 0.999,
+                "eps": 1e-8,
+                "weight_decay": 0.0,
+                "clip_norm": 1.0,
+            },
+            "mesh": {"data": 0, "fsdp": 0, "tensor": 1, "context": 1, "pipeline": 1},
+            "checkpoint": {"every": 100, "keep": 2},
+            "export": {"dtype": "float32"},
+            "wandb": {"project": "", "entity": "", "name": ""},
+        }
+    )
+
+
+# No number may be negative. These have narrower ranges.
+_RANGES: dict[str, Any] = {
+    "above 0": lambda x: x > 0,
+    "at least 2": lambda x: x >= 2,
+    "at most 1": lambda x: x <= 1,
+    "below 1": lambda x: x < 1,
+    "between 0 and 1": lambda x: 0 < x < 1,
+    "below 2**32": lambda x: x < 2**32,
+    "1, since this axis is not supported yet": lambda x: x == 1,
+}
+_LIMITS = {
+    "above 0": (
+        "train.batch_size",
+        "optimizer.eps",
+        "distill.temperature",
+        "distill.teacher_temperature",
+    ),
+    "at least 2": ("data.max_length",),
+    "at most 1": ("optimizer.warmup_start", "optimizer.floor", "distill.weight", "distill.tail_mass"),
+    "below 1": ("optimizer.b1", "optimizer.b2"),
+    "between 0 and 1": ("distill.skew",),
+    "below 2**32": ("seed",),
+    "1, since this axis is not supported yet": ("mesh.context", "mesh.pipeline"),
+}
+
+
+def flatten(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, ConfigDict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def describe(config: ConfigDict) -> str:
+    """The resolved settings, a line for each section."""
+    return "\n".join(
+        f"{name}: " + " ".join(f"{key}={value!r}" for key, value in section.items())
+        if isinstance(section, ConfigDict)
+        else f"{name}: {section!r}"
+        for name, section in config.items()
+    )
+
+
+def validate(config: ConfigDict) -> None:
+    for key, value in flatten(config):
+        if isinstance(value, int | float) and not 0 <= value < math.inf:
+            raise UserError(f"{key} is {value}; it must be finite, and 0 or more.")
+        for limit, keys in _LIMITS.items():
+            if key in keys and not _RANGES[limit](value):
+                raise UserError(f"{key} is {value}; it must be {limit}.")
+        if key in ("run_dir", "cache_dir", "model.path", "teacher.path", "data.train") and not value:
+            raise UserError(f"{key} is empty; it needs a path.")
+    if not (config.train.steps or config.train.epochs):
+        raise UserError("train.steps and train.epochs are both 0; set one.")

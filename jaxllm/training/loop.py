@@ -1,0 +1,127 @@
+"""The training loop."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import grain
+import jax
+
+from jaxllm.batch import Shape
+from jaxllm.data.corpus import Corpus
+from jaxllm.data.loader import Update, evaluation_order, prefetch
+from jaxllm.errors import UserError
+from jaxllm.model.decoder import Decoder
+from jaxllm.parallel.mesh import replicas
+from jaxllm.training.checkpoints import Checkpoints
+from jaxllm.training.metrics import Metrics, peak_flops
+from jaxllm.training.optimizer import State
+from jaxllm.training.step import Programs
+
+log = logging.getLogger(__name__)
+
+MAX_SKIPS = 3  # in a row
+_EVALUATION_BATCH = 512  # examples packed together; it does not change the result
+
+
+@dataclass
+class Loop:
+    programs: Programs
+    shapes: list[Shape]
+    frozen: Decoder
+    corpus: Corpus
+    order: grain.MapDataset
+    steps: int
+    held_out: Corpus | None = None
+    eval_every: int = 0
+    checkpoint_every: int = 0
+    profile_step: int = 0
+    profile_dir: Path = Path()
+
+    def _flops(self, update: Update) -> int:
+        """Recomputation and padding count for nothing, and a shared prefix counts once."""
+        work = update.row_tokens, update.attended, update.targets
+        trained = self.programs.state.model.arch
+        return 3 * trained.forward_flops(*work) + self.frozen.arch.forward_flops(*work)
+
+    def evaluate(self, model: Decoder) -> dict[str, float]:
+        assert self.held_out is not None
+        order = evaluation_order(self.held_out, _EVALUATION_BATCH)
+        batches = prefetch(self.held_out, order, self.shapes[-1:], replicas(self.programs.mesh))
+        totals = len(self.held_out), self.held_out.summary["targets"]
+        results = self.programs.evaluate(model, self.frozen, batches, *totals)
+        return {f"eval_{name}": value for name, value in results.items()}
+
+    def updates(self, state: State, done: int) -> Iterator[tuple[State, dict[str, float]]]:
+        """Yields the state and the metrics after each update. The next update donates that state."""
+        programs, mesh = self.programs, self.programs.mesh
+        peak = mesh.size * peak_flops(mesh.devices.flat[0], programs.how.dtype)
+        partial = programs.zeros(programs.partial)
+        packed = prefetch(self.corpus, self.order[done : self.steps], self.shapes, replicas(mesh))
+        placed = map(programs.place, packed)
+        update = None
+        for step in range(done + 1, self.steps + 1):
+            start = time.perf_counter()
+            update = update or next(placed)
+            rate = programs.optimizer.rate(step, self.steps)
+            profiled = step == self.profile_step
+            with jax.profiler.trace(self.profile_dir) if profiled else contextlib.nullcontext():
+                state, partial, results = programs.update(state, partial, self.frozen, update, rate)
+                following = next(placed, None)  # while the devices work
+                results = {name: float(x) for name, x in jax.device_get(results).items()}
+            seconds = time.perf_counter() - start
+            line = {
+                "step": step,
+                **results,
+                "learning_rate": rate,
+                "skipped": not math.isfinite(results["loss"] + results["grad_norm"]),
+                "tokens": update.tokens,
+                "targets": update.targets,
+                "computed_tokens": update.capacity,
+                "padding": 1 - update.row_tokens / update.capacity,
+                "step_seconds": seconds,
+                "tokens_per_second": update.tokens / seconds,
+                "mfu": self._flops(update) / seconds / peak,
+            }
+            yield state, line
+            update = following
+
+    def run(self, state: State, checkpoints: Checkpoints, metrics: Metrics) -> State:
+        """Trains on from the newest checkpoint, whose state is given."""
+
+        def due(step: int, every: int) -> bool:
+            return step == self.steps or (every > 0 and step % every == 0)
+
+        def evaluate(step: int, model: Decoder) -> None:
+            if self.held_out:
+                results = self.evaluate(model)
+                metrics.write({"step": step, **results})
+                log.info(f"Held-out loss after {step} updates: {results['eval_loss']:.4f}")
+
+        if not checkpoints.latest:
+            evaluate(0, state.model)
+        skips = 0
+        try:
+            for state, line in self.updates(state, checkpoints.latest):  # noqa: B020
+                step = int(line["step"])
+                metrics.write(line)
+                skips = skips + 1 if line["skipped"] else 0
+                if skips:
+                    log.warning(f"Skipped update {step}: its loss or gradient is not finite.")
+                if skips >= min(MAX_SKIPS, self.steps):
+                    raise UserError(
+                        f"Stopped after {skips} non-finite updates in a row; the checkpoints are "
+                        "healthy. Lower optimizer.learning_rate, or check the models' weights."
+                    )
+                if due(step, self.eval_every):
+                    evaluate(step, state.model)
+                # Weights that give NaN must not push a working checkpoint out.
+                if due(step, self.checkpoint_every) and (not skips or step == self.steps):
+                    checkpoints.save(step, state)
+        finally:
+            checkpoints.wait()
+        return state

@@ -1,0 +1,73 @@
+"""AdamW with clipping, its schedules, and the guard against non-finite updates."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from jaxllm.errors import choose
+from jaxllm.model.decoder import Decoder
+
+# From the share of the decay that has passed to the share of the way down that remains.
+SCHEDULES = {
+    "constant": lambda x: 1.0,
+    "linear": lambda x: 1 - x,
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+}
+
+
+class State(NamedTuple):
+    """All that training changes. The weights and both moments are float32."""
+
+    model: Decoder
+    first_moment: Decoder
+    second_moment: Decoder
+    count: Int[Array, ""]  # updates applied, which leaves out skipped ones
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    learning_rate: float
+    schedule: str
+    warmup: int
+    warmup_start: float
+    floor: float
+    b1: float
+    b2: float
+    eps: float
+    weight_decay: float
+    clip_norm: float
+
+    def __post_init__(self) -> None:
+        choose("optimizer.schedule", self.schedule, SCHEDULES)
+
+    def rate(self, step: int, steps: int) -> float:
+        """The rate of update `step`, counted from 1: at its peak at `warmup`, its floor at `steps`."""
+        if step <= self.warmup:
+            low, height = self.warmup_start, step / self.warmup
+        else:
+            passed = (step - self.warmup) / (steps - self.warmup)
+            low, height = self.floor, SCHEDULES[self.schedule](passed)
+        return self.learning_rate * (low + (1 - low) * height)
+
+    def apply(
+        self, state: State, gradient: Decoder, loss: Float[Array, ""], rate: Float[Array, ""]
+    ) -> tuple[State, Float[Array, ""]]:
+        """Returns the next state and the norm before clipping.
+
+        If the loss or the norm is not finite, the state stays exactly as it was.
+        """
+        norm = optax.tree.norm(gradient)
+        if self.clip_norm:
+            gradient = optax.tree.scale(jnp.minimum(1, self.clip_norm / (norm + 1e-6)), gradient)
+        adamw = optax.adamw(rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay)
+        adam = optax.ScaleByAdamState(state.count, state.first_moment, state.second_moment)
+        _, *stateless = adamw.init(None)
+        changes, (adam, *_) = adamw.update(gradient, (adam, *stateless), state.model)
+        updated = State(optax.apply_updates(state.model, changes), adam.mu, adam.nu, adam.count)
+        healthy = jnp.isfinite(norm) & jnp.isfinite(loss)
+        return jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, state), norm

@@ -1,0 +1,82 @@
+"""Ownership of a run folder: one job at a time, and one run for good."""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+import jaxllm
+from jaxllm.errors import UserError
+from jaxllm.files import write_text
+from jaxllm.training.checkpoints import FORMAT_VERSION
+
+_OUTPUTS = ("metrics.jsonl", "checkpoints", "export")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another job is writing to {folder}. Choose another run_dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def earlier_record(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
+    """The record of the run that this one continues, if any.
+
+    `identity` holds all that decides the result. A folder with another run's results is refused.
+    """
+    results = [
+        path.name
+        for path in (folder / name for name in _OUTPUTS)
+        if (any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size)
+    ]
+    if not results:
+        return None
+    if not (folder / "run.json").exists():
+        raise UserError(f"{folder} holds another program's {results[0]}. Choose another run_dir.")
+    record = json.loads((folder / "run.json").read_bytes())
+    if record["format_version"] != FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {record['format_version']}; upgrade jaxllm.")
+    changes = [
+        f"  {key}: was {old!r}, is now {identity.get(key)!r}"
+        for key, old in record["identity"].items()
+        if identity.get(key) != old
+    ]
+    if changes:
+        raise UserError(
+            f"{folder} holds a different run. Choose another run_dir, or undo these changes:\n"
+            + "\n".join(changes)
+        )
+    return record
+
+
+def write_record(
+    folder: Path, run_id: str | None, identity: dict[str, Any], steps: int, config: dict[str, Any]
+) -> str:
+    """Returns the run's id, which is new unless given."""
+    versions = {"jaxllm": jaxllm.__version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    run_id = run_id or uuid.uuid4().hex
+    record = {
+        "format_version": FORMAT_VERSION,
+        "id": run_id,
+        "steps": steps,
+        "identity": identity,
+        "versions": versions,
+    }
+    write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    return run_id

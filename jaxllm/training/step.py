@@ -1,0 +1,194 @@
+"""The compiled programs of an update, and the host loop that chains them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, PyTree
+
+from jaxllm.batch import Row, Shape, Totals
+from jaxllm.data.loader import Update
+from jaxllm.data.rows import lay_out
+from jaxllm.model.architecture import Architecture
+from jaxllm.model.decoder import Decoder, Execution
+from jaxllm.model.weights import Weight
+from jaxllm.objectives.base import Objective
+from jaxllm.parallel import runtime
+from jaxllm.parallel.mesh import AXES, REPLICAS, TENSOR, replicas
+from jaxllm.training.optimizer import Optimizer, State
+
+
+class Partial(NamedTuple):
+    """Each device's own running sums, on a leading axis. Devices meet once, in `apply`."""
+
+    gradient: Decoder
+    metrics: Float[Array, "devices metrics"]
+
+
+def _first(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[0], tree)
+
+
+def _stacked(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[None], tree)
+
+
+def _specs(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.sharding.spec, tree)
+
+
+class Programs:
+    """Compiles ahead of time and calls the executables, so nothing can compile mid-run."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        arch: Architecture,
+        frozen_arch: Architecture,
+        objective: Objective,
+        optimizer: Optimizer,
+        how: Execution,
+    ) -> None:
+        self.mesh, self.objective, self.optimizer, self.how = mesh, objective, optimizer, how
+        self.compiled: dict[tuple[str, Shape | None], Any] = {}
+
+        def per_copy(weight: Weight) -> jax.ShapeDtypeStruct:
+            copies = tuple(axis for axis in AXES if axis not in weight.spec)
+            count = np.prod([mesh.shape[axis] for axis in copies])
+            return self._abstract((int(count), *weight.shape), P(copies, *weight.spec))
+
+        # Shapes, types and placements of the programs' arguments.
+        model = Decoder(arch, lambda w: self._abstract(w.shape, w.spec))
+        self.state = State(model, model, model, self._abstract((), P(), jnp.int32))
+        self.frozen = Decoder(frozen_arch, lambda w: self._abstract(w.shape, w.spec, how.dtype))
+        metrics = self._abstract((mesh.size, len(objective.metrics)), P(AXES))
+        self.partial = Partial(Decoder(arch, per_copy), metrics)
+
+    def _abstract(
+        self, shape: tuple[int, ...], spec: P, dtype: Any = jnp.float32
+    ) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
+
+    def _observe(self, frozen: Decoder, rows: Row) -> PyTree:
+        return _stacked(self.objective.observe(frozen, _first(rows), self.how))
+
+    def _measure(
+        self, metrics: Array, model: Decoder, frozen: Decoder, batch: PyTree, totals: Totals
+    ) -> tuple[Float[Array, ""], Array]:
+        sums = self.objective.loss(model, frozen, *_first(batch), totals, self.how)
+        # The devices of a tensor group share a row, so each counts for a part of it.
+        part = 1 / self.mesh.shape[TENSOR]
+        shares = jnp.stack([sums[name] for name in self.objective.metrics])
+        return part * sums["loss"], metrics + part * shares
+
+    def _accumulate(self, partial: Partial, model: Decoder, *inputs: PyTree) -> Partial:
+        _, backward, metrics = jax.vjp(
+            lambda model: self._measure(partial.metrics, model, *inputs), model, has_aux=True
+        )
+        # Each layer's gradient is added in place as it appears, so no second copy of them exists.
+        gradient = jax.tree.map(jax.new_ref, _first(partial.gradient))
+        backward.with_refs(gradient)(jnp.ones(()))
+        return Partial(_stacked(jax.tree.map(jax.freeze, gradient)), metrics)
+
+    def _apply(self, state: State, partial: Partial, rate: Array) -> tuple[State, Partial, dict]:
+        gradient, sums = jax.tree.map(lambda x: x.sum(axis=0), partial)
+        metrics = dict(zip(self.objective.metrics, sums, strict=True))
+        state, metrics["grad_norm"] = self.optimizer.apply(state, gradient, metrics["loss"], rate)
+        return state, jax.tree.map(jnp.zeros_like, partial), metrics
+
+    def trace(self, shapes: Sequence[Shape], evaluate: bool) -> Iterable[tuple[Any, Any]]:
+        """Yields each program's key and its trace. Evaluation uses the largest shape alone."""
+
+        def per_device(fn: Callable, args: tuple, out_specs: PyTree, donate: Any = ()) -> Any:
+            mapped = jax.shard_map(
+                fn, mesh=self.mesh, in_specs=_specs(args), out_specs=out_specs, check_vma=False
+            )
+            return jax.jit(mapped, donate_argnums=donate).trace(*args)
+
+        scalar = self._abstract((), P())
+        for shape in reversed(shapes):
+            rows = jax.tree.map(
+                lambda x: self._abstract((replicas(self.mesh), *x.shape), P(REPLICAS), x.dtype),
+                lay_out([], shape),
+            )
+            observe = per_device(self._observe, (self.frozen, rows), P(REPLICAS))
+            observed = jax.tree.map(
+                lambda x: self._abstract(x.shape, P(REPLICAS), x.dtype), observe.out_info
+            )
+            inputs = (self.state.model, self.frozen, (rows, observed), Totals(scalar, scalar))
+            yield ("observe", shape), observe
+            yield (
+                ("accumulate", shape),
+                per_device(self._accumulate, (self.partial, *inputs), _specs(self.partial), 0),
+            )
+            if evaluate and shape == shapes[-1]:
+                arguments = (self.partial.metrics, *inputs)
+                yield (
+                    ("measure", shape),
+                    per_device(lambda *args: self._measure(*args)[1], arguments, P(AXES)),
+                )
+        kept = jax.tree.map(lambda x: x.sharding, (self.state, self.partial))
+        apply = jax.jit(self._apply, donate_argnums=(0, 1), out_shardings=(*kept, scalar.sharding))
+        yield ("apply", None), apply.trace(self.state, self.partial, scalar)
+
+    def compile(
+        self, shapes: Sequence[Shape], evaluate: bool, platform: str | None = None
+    ) -> None:
+        """Compiles in parallel. `platform` names a target for which this machine has no device."""
+        options = runtime.compiler_options(self.mesh.devices.flat[0])
+        with (
+            ThreadPoolExecutor() as pool,
+            runtime.full_precision(self.how.dtype),
+            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+        ):
+            jobs = {
+                key: pool.submit(
+                    traced.lower(lowering_platforms=platform and (platform,)).compile, options
+                )
+                for key, traced in self.trace(shapes, evaluate)
+            }
+        self.compiled = {key: job.result() for key, job in jobs.items()}
+
+    def zeros(self, like: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), like)
+
+    def start(self, model: Decoder) -> State:
+        """The state before update 1."""
+        return State(model, *self.zeros(self.state[1:]))
+
+    def place(self, update: Update) -> Update:
+        """Starts copying the update's rows to their devices."""
+        sharding = NamedSharding(self.mesh, P(REPLICAS))
+        placed = [(shape, jax.device_put(rows, sharding)) for shape, rows in update.micro_batches]
+        return update._replace(micro_batches=placed)
+
+    def _over_rows(
+        self, name: str, sums: PyTree, model: Decoder, frozen: Decoder, update: Update
+    ) -> PyTree:
+        totals = Totals(*np.float32([update.examples, update.targets]))
+        for shape, rows in update.micro_batches:
+            observed = self.compiled["observe", shape](frozen, rows)
+            sums = self.compiled[name, shape](sums, model, frozen, (rows, observed), totals)
+        return sums
+
+    def update(
+        self, state: State, partial: Partial, frozen: Decoder, update: Update, rate: float
+    ) -> tuple[State, Partial, dict[str, Array]]:
+        """Queues a whole update without waiting for it. `state` and `partial` are donated."""
+        partial = self._over_rows("accumulate", partial, state.model, frozen, update)
+        return self.compiled["apply", None](state, partial, np.float32(rate))
+
+    def evaluate(
+        self, model: Decoder, frozen: Decoder, batches: Iterable[Update], examples: int, targets: int
+    ) -> dict[str, float]:
+        """The metrics of one update that held all `batches`, whose totals are given."""
+        sums = self.zeros(self.partial.metrics)
+        for batch in batches:
+            batch = self.place(batch._replace(examples=examples, targets=targets))
+            sums = self._over_rows("measure", sums, model, frozen, batch)
+        return dict(zip(self.objective.metrics, sums.sum(axis=0).tolist(), strict=True))
