@@ -1,10 +1,10 @@
 """Distillation from a frozen teacher's 64 largest logits.
 
-    python -m jaxllm.train --config=configs/distill.py
-        SmolLM2 360M teaches 135M on a bundled sample: 12 updates, a few minutes on two cores.
+python -m jaxllm.train --config=configs/distill.py
+    SmolLM2 360M teaches 135M on a bundled sample: 12 updates, a few minutes on two cores.
 
-    python -m jaxllm.train --config=configs/distill.py:qwen2.5-7b
-        Qwen2.5 14B teaches 7B on GSM8K in Chinese: one epoch, on eight 80 GB GPUs.
+python -m jaxllm.train --config=configs/distill.py:qwen2.5-7b
+    Qwen2.5 14B teaches 7B on GSM8K in Chinese: one epoch, on eight 80 GB GPUs.
 """
 
 from ml_collections import ConfigDict

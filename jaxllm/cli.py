@@ -55,7 +55,11 @@ def parse(
         "--config", required=True, metavar="RECIPE", help="such as configs/distill.py[:PRESET]"
     )
     for key, value in known.items():
-        kind = {"type": _truth, "nargs": "?", "const": True} if type(value) is bool else {"type": type(value)}
+        kind = (
+            {"type": _truth, "nargs": "?", "const": True}
+            if type(value) is bool
+            else {"type": type(value)}
+        )
         shown = repr(value).replace("%", "%%")
         parser.add_argument(f"--config.{key}", default=value, metavar="", help=shown, **kind)
     flags, unknown = parser.parse_known_args(argv)
@@ -66,7 +70,10 @@ def parse(
         raise UserError(f"Unknown setting {key}. {hint}")
 
     config.update_from_flattened_dict({key: getattr(flags, f"config.{key}") for key in known})
-    if config.data.eval.startswith(str(settings.SAMPLES)) and config.data.train != known["data.train"]:
+    if (
+        config.data.eval.startswith(str(settings.SAMPLES))
+        and config.data.train != known["data.train"]
+    ):
         config.data.eval = ""  # the sample's held-out part says nothing about other data
     settings.validate(config)
     return config, flags

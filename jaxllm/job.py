@@ -30,7 +30,7 @@ from jaxllm.training import memory, run_dir
 from jaxllm.training.checkpoints import Checkpoints
 from jaxllm.training.loop import Loop
 from jaxllm.training.metrics import Metrics, start_wandb
-from jaxllm.training.optimizer import Optimizer
+from jaxllm.training.optimizer import Optimizer, State
 from jaxllm.training.plan import Plan, Wishes, check_attention, make_plan
 from jaxllm.training.step import Programs
 
@@ -140,6 +140,10 @@ class Job:
         archs = self.model.arch, self.frozen.arch
         return Programs(plan.mesh, *archs, self.objective, self.optimizer, plan.how)
 
+    def open_weights(self) -> None:
+        self.model.open_weights()
+        self.frozen.open_weights()
+
     def _identity(self) -> dict[str, Any]:
         identity = {k: v for k, v in settings.flatten(self.config) if k.startswith(_DECISIVE)}
         identity["the tokens of data.train"] = self.corpus.summary["digest"]
@@ -161,13 +165,13 @@ class Job:
             )
         log.info(f"The run's length changes from {earlier_steps} to {self.steps} updates.")
 
-    def _loop(self, plan: Plan, checkpoints: Checkpoints) -> tuple[Loop, Any]:
-        """Loads the weights while the programs compile."""
+    def start(self, plan: Plan, checkpoints: Checkpoints | None = None) -> tuple[Loop, State]:
+        """Loads the weights, or the newest checkpoint, while the programs compile."""
         programs = self.programs(plan)
 
         def load() -> tuple[Any, Any]:
             frozen = self.frozen.load(plan.mesh, plan.how.dtype)
-            if checkpoints.latest:
+            if checkpoints and checkpoints.latest:
                 return frozen, checkpoints.restore(programs.state)
             return frozen, programs.start(self.model.load(plan.mesh, np.dtype("float32")))
 
@@ -192,12 +196,11 @@ class Job:
         )
         return loop, state
 
-    def train(self) -> Path:
+    def train(self, devices: Sequence[jax.Device] = ()) -> Path:
         """Returns the folder of the exported model."""
-        config, devices = self.config, jax.devices()
+        config, devices = self.config, devices or jax.devices()
         plan = self.plan(devices, memory.device_bytes(devices[0]))
-        self.model.open_weights()
-        self.frozen.open_weights()
+        self.open_weights()
         identity = self._identity()
         with run_dir.locked(self.run_dir):
             earlier = run_dir.earlier_record(self.run_dir, identity)
@@ -206,7 +209,7 @@ class Job:
             if earlier:
                 self._check_length(done, earlier["steps"])
             run_id = run_dir.write_record(
-                self.run_dir, earlier and earlier["id"], identity, self.steps, config.to_dict()
+                self.run_dir, (earlier or {}).get("id"), identity, self.steps, config.to_dict()
             )
             if done == self.steps:
                 log.info(f"All {done} updates are done already; exporting again.")
@@ -215,7 +218,7 @@ class Job:
                 log.info(f"{settings.describe(config)}\n{plan}")
                 log.info(f"Compiling and loading, for updates {done + 1} to {self.steps}")
                 wandb = start_wandb(config.wandb, run_id, self.run_dir, config.to_dict())
-                loop, state = self._loop(plan, checkpoints)
+                loop, state = self.start(plan, checkpoints)
                 metrics = Metrics(self.run_dir / "metrics.jsonl", done, self.steps, wandb)
                 with contextlib.closing(metrics):
                     state = loop.run(state, checkpoints, metrics)

@@ -85,7 +85,12 @@ _LIMITS = {
         "distill.teacher_temperature",
     ),
     "at least 2": ("data.max_length",),
-    "at most 1": ("optimizer.warmup_start", "optimizer.floor", "distill.weight", "distill.tail_mass"),
+    "at most 1": (
+        "optimizer.warmup_start",
+        "optimizer.floor",
+        "distill.weight",
+        "distill.tail_mass",
+    ),
     "below 1": ("optimizer.b1", "optimizer.b2"),
     "between 0 and 1": ("distill.skew",),
     "below 2**32": ("seed",),
@@ -118,7 +123,10 @@ def validate(config: ConfigDict) -> None:
         for limit, keys in _LIMITS.items():
             if key in keys and not _RANGES[limit](value):
                 raise UserError(f"{key} is {value}; it must be {limit}.")
-        if key in ("run_dir", "cache_dir", "model.path", "teacher.path", "data.train") and not value:
+        if (
+            key in ("run_dir", "cache_dir", "model.path", "teacher.path", "data.train")
+            and not value
+        ):
             raise UserError(f"{key} is empty; it needs a path.")
     if not (config.train.steps or config.train.epochs):
         raise UserError("train.steps and train.epochs are both 0; set one.")

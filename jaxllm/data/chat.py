@@ -68,7 +68,7 @@ class Chat:
         if role not in self._headers or not text.startswith(self._headers[role], offset):
             self._headers[role] = _LANDMARK.split(self._render(history, prompt=True))[-1]
         header = self._headers[role]
-        return offset + len(os.path.commonprefix([header, text[offset : offset + len(header)]]))
+        return offset + len(os.path.commonprefix([header, text[offset : offset + len(header)]]))  # noqa: RUF071
 
     def render(self, messages: list[Message]) -> Text:
         marked = [_marked(message, number) for number, message in enumerate(messages)]

@@ -1,6 +1,7 @@
 """A tokenised data set on disk: memory-mapped tokens, and an index that packing works from."""
 
 import contextlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -41,7 +42,7 @@ class Chunk(NamedTuple):
 
 def _stem_lengths(inputs: list[Int[np.ndarray, " length"]]) -> Int[np.ndarray, "sequences stems"]:
     order = trie_order(inputs)
-    between = [common_prefix(inputs[a], inputs[b]) for a, b in zip(order, order[1:], strict=False)]
+    between = [common_prefix(inputs[a], inputs[b]) for a, b in itertools.pairwise(order)]
     lengths = np.zeros((len(inputs), len(_STEM_SHARES)), np.int32)
     for level, share in enumerate(_STEM_SHARES if between else ()):
         width = max(1, int(share * len(between)))

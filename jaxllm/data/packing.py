@@ -124,7 +124,8 @@ def choose_shapes(
 
     shared, plain = needs(_UNLIMITED), needs(0)
     share = sum(n.tokens for n in shared) < (1 - _SHARING_WORTH) * sum(n.tokens for n in plain)
-    needed = [*shared, largest] if share else [*plain, largest._replace(gathered=0)]
+    needed = shared if share else plain
+    needed[needed.index(max(needed))] = Shape(*map(max, max(needed), largest))
 
     counts = Counter(round_up(need.tokens, multiple) for need in needed)
     total = sum(size * count for size, count in counts.items())

@@ -58,5 +58,6 @@ def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
         weights[slots], groups[slots] = 1, group
         predicted = slots.stop
 
-    forest = Forest(positions, ends, path_lengths, path_tokens, first_copies)
+    gathers = (path_tokens, first_copies) if shape.gathered else (None, None)
+    forest = Forest(positions, ends, path_lengths, *gathers)
     return Row(tokens, forest, Targets(sources, labels, weights, groups))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import AddedToken, Encoding, Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from jaxllm.batch import TokenSequence
 
@@ -29,7 +29,7 @@ def any_of(spellings: Sequence[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
 
 
-def _targets(encoding: Encoding, spans: list[tuple[int, int]]) -> np.ndarray:
+def _targets(encoding: Any, spans: list[tuple[int, int]]) -> np.ndarray:
     tokens = range(len(encoding))
     is_target = np.zeros(len(tokens), bool)
     for start, end in spans:
@@ -69,7 +69,7 @@ class Tokens:
         return value
 
     @functools.cached_property
-    def _strict(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _strict(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """A tokenizer that knows control tokens by aliases alone, and the aliases' real ids."""
         strict = Tokenizer.from_str(self._plain.to_str())
         strict.encode_special_tokens = True
@@ -92,7 +92,9 @@ class Tokens:
         ends = list(itertools.accumulate(map(len, parts)))
         encoding = strict.encode("".join(parts))
         ids = np.array([real_ids.get(id_, id_) for id_ in encoding.ids], np.uint32)
-        return TokenSequence(ids, _targets(encoding, list(zip(ends[::2], ends[1::2], strict=False))))
+        return TokenSequence(
+            ids, _targets(encoding, list(zip(ends[::2], ends[1::2], strict=False)))
+        )
 
     def encode(self, texts: Sequence[Text]) -> list[TokenSequence]:
         encodings = self._plain.encode_batch([text for text, _ in texts])

@@ -146,7 +146,9 @@ class Decoder(nnx.Module):
         """Moves the looked-up vectors between devices, which are far smaller than the table."""
         table = self.embedding[...]
         ids = collectives.gather(tokens, FSDP, 0) - collectives.first_id(len(table))
-        found = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        # Masked by hand: added into a reference, the gradient of mode="fill" wraps negative ids.
+        local = jnp.clip(ids, 0, len(table) - 1)
+        found = jnp.where((ids == local)[:, None], table[local], 0)
         return collectives.scatter_sequence(collectives.return_rows(found.astype(dtype)))
 
     def states(

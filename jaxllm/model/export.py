@@ -39,7 +39,7 @@ def _shards(model: Decoder, dtype: np.dtype) -> Iterator[dict[str, np.ndarray]]:
     yield shard
 
 
-def _write_weights(folder: Path, model: Decoder, dtype: np.dtype) -> None:
+def write_weights(folder: Path, model: Decoder, dtype: np.dtype) -> None:
     contents, total = [], 0
     for number, shard in enumerate(_shards(model, dtype)):
         save_file(shard, folder / str(number), metadata={"format": "pt"})
@@ -50,7 +50,7 @@ def _write_weights(folder: Path, model: Decoder, dtype: np.dtype) -> None:
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(number)).rename(folder / file)
@@ -81,7 +81,11 @@ def _write_tokenizer(folder: Path, source: Path, template: str | dict[str, str] 
                 shutil.copyfile(file, folder / file.name)
     settings = folder / "tokenizer_config.json"
     if template:
-        named = [{"name": n, "template": t} for n, t in template.items()] if isinstance(template, dict) else template
+        named = (
+            [{"name": n, "template": t} for n, t in template.items()]
+            if isinstance(template, dict)
+            else template
+        )
         old = hub.read_json(settings) if settings.exists() else {}
         _write_json(settings, old | {"chat_template": named})
         if isinstance(template, str):
@@ -94,13 +98,18 @@ def export(
     """`stop` is the token with which the model was trained to end its answers."""
     config = _config(source, dtype)
     path = source.folder / "generation_config.json"
-    ids = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    ids: dict[str, Any] = {
+        key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
     generation = hub.read_json(path) if path.exists() else ids
-    stops = [tokenizer.get_vocab().get(stop), *np.ravel(generation.get("eos_token_id")).tolist()]
+    stops = [
+        tokenizer.get_vocab().get(stop),
+        *np.ravel(generation.get("eos_token_id", [])).tolist(),
+    ]
     generation["eos_token_id"] = [id_ for id_ in dict.fromkeys(stops) if id_ is not None]
     generation.pop("_from_model_config", None)  # it lets transformers prefer config.json's ids
     with new_folder(folder) as draft:
         _write_json(draft / "config.json", config)
         _write_json(draft / "generation_config.json", generation)
         _write_tokenizer(draft, source.folder, tokenizer.chat_template)
-        _write_weights(draft, model, dtype)
+        write_weights(draft, model, dtype)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from jaxllm.errors import UserError
@@ -24,6 +25,13 @@ _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
+class _Bar(tqdm):
+    """Silent when everything is downloaded already."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2, "leave": False})
+
+
 def locate(path: str, setting: str, weights: bool = False) -> Path:
     """The model's folder. From the hub, the weights come only when asked for."""
     folder = Path(path).expanduser()
@@ -31,7 +39,9 @@ def locate(path: str, setting: str, weights: bool = False) -> Path:
         return folder
     patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
     try:
-        return Path(huggingface_hub.snapshot_download(path, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(path, allow_patterns=patterns, tqdm_class=_Bar)
+        )
     except Exception as error:  # the client raises its own, its HTTP library's and built-in types
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -50,7 +60,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
         raise UserError(f"{folder} has no tokenizer.json.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,12 +1,13 @@
 """Each weight's name, shape and placement, known before it exists."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxllm.parallel import collectives
@@ -54,3 +55,20 @@ def gathered(matrix: nnx.Param, dtype: jnp.dtype) -> Array:
     """The matrix in the compute type, with its FSDP shards joined."""
     axes = [RULES[axis] for axis in matrix.get_metadata("weight").axes]
     return collectives.gather(matrix[...].astype(dtype), FSDP, axes.index(FSDP) - len(axes))
+
+
+def random_weights(mesh: Mesh, dtype: jnp.dtype, seed: int, deviation: float) -> Maker:
+    """Starts weights as transformers does, with the same values on any mesh."""
+
+    def make(weight: Weight) -> Array:
+        sharding = NamedSharding(mesh, weight.spec)
+        if len(weight.shape) - weight.stacked == 1:
+            return jnp.full(weight.shape, weight.name.endswith(".weight"), dtype, device=sharding)
+
+        def draw(key: Array) -> Array:
+            return (deviation * jax.random.normal(key, weight.shape)).astype(dtype)
+
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(weight.name.encode()))
+        return jax.jit(draw, out_shardings=sharding)(key)
+
+    return make

@@ -26,7 +26,7 @@ class Distill:
     skew: float
     tail_mass: float
 
-    metrics: ClassVar = ("loss", "cross_entropy", "divergence")
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "cross_entropy", "divergence")
 
     def __post_init__(self) -> None:
         choose("distill.divergence", self.divergence, DIVERGENCES)

@@ -69,13 +69,12 @@ def prepare(forest: Forest, window: int | None) -> Callable[..., Array]:
             sliding_window_length=window,
         )[0]
 
-    tokens, gathered = len(forest.ends), len(forest.path_tokens)
-    if not gathered:
+    tokens, paths, firsts = len(forest.ends), forest.path_tokens, forest.first_copies
+    if paths is None or firsts is None:
         real = (jnp.arange(tokens) < forest.path_lengths.sum())[:, None, None]
         return lambda *qkv: jnp.where(real, documents(*(_clear_gradient(x, real) for x in qkv)), 0)
 
-    paths, firsts = forest.path_tokens, forest.first_copies
-    first_only = jnp.where(_take(firsts, paths) == jnp.arange(gathered), paths, tokens)
+    first_only = jnp.where(_take(firsts, paths) == jnp.arange(len(paths)), paths, tokens)
 
     def attend(q: Array, k: Array, v: Array) -> Array:
         # A shared key's gradient is a sum over its copies, which 16 bits would round badly.

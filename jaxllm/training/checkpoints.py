@@ -16,7 +16,7 @@ _PARTS = ("model", "first_moment", "second_moment")
 
 def _stored(state: State) -> dict[str, Any]:
     """Plain dictionaries under Hugging Face's names, so the format outlives our class layout."""
-    return {"count": state.count} | {
+    return {"applied": state.applied} | {
         part: {
             weight.name.replace(".*", ""): value
             for weight, value in named_values(getattr(state, part)).items()
@@ -81,4 +81,4 @@ class Checkpoints:
             return Decoder(like.model.arch, lambda weight: values[weight.name.replace(".*", "")])
 
         model, first, second = (decoder(stored[part]) for part in _PARTS)
-        return State(model, first, second, stored["count"])
+        return State(model, first, second, stored["applied"])

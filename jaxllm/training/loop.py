@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grain
 import jax
@@ -56,8 +57,8 @@ class Loop:
         results = self.programs.evaluate(model, self.frozen, batches, *totals)
         return {f"eval_{name}": value for name, value in results.items()}
 
-    def updates(self, state: State, done: int) -> Iterator[tuple[State, dict[str, float]]]:
-        """Yields the state and the metrics after each update. The next update donates that state."""
+    def updates(self, state: State, done: int) -> Iterator[tuple[State, dict[str, Any]]]:
+        """Yields the state and the metrics after each update. The next one donates that state."""
         programs, mesh = self.programs, self.programs.mesh
         peak = mesh.size * peak_flops(mesh.devices.flat[0], programs.how.dtype)
         partial = programs.zeros(programs.partial)
@@ -70,9 +71,9 @@ class Loop:
             rate = programs.optimizer.rate(step, self.steps)
             profiled = step == self.profile_step
             with jax.profiler.trace(self.profile_dir) if profiled else contextlib.nullcontext():
-                state, partial, results = programs.update(state, partial, self.frozen, update, rate)
+                state, partial, queued = programs.update(state, partial, self.frozen, update, rate)
                 following = next(placed, None)  # while the devices work
-                results = {name: float(x) for name, x in jax.device_get(results).items()}
+                results = {name: float(x) for name, x in jax.device_get(queued).items()}
             seconds = time.perf_counter() - start
             line = {
                 "step": step,
@@ -107,7 +108,7 @@ class Loop:
         skips = 0
         try:
             for state, line in self.updates(state, checkpoints.latest):  # noqa: B020
-                step = int(line["step"])
+                step = line["step"]
                 metrics.write(line)
                 skips = skips + 1 if line["skipped"] else 0
                 if skips:

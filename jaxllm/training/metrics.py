@@ -61,7 +61,9 @@ def start_wandb(settings: dict[str, str], run_id: str, folder: Path, config: dic
     try:
         run = wandb.init(id=run_id, resume="allow", dir=folder, config=config, **named)  # type: ignore[arg-type]
     except wandb.Error as error:
-        raise UserError(f"wandb did not start: {error} Unset wandb.project to go without.") from None
+        raise UserError(
+            f"wandb did not start: {error} Unset wandb.project to go without."
+        ) from None
     # wandb drops values at steps that it has seen, so ours is an ordinary metric used as the axis.
     run.define_metric("*", step_metric="step")
     return run

@@ -26,7 +26,7 @@ class State(NamedTuple):
     model: Decoder
     first_moment: Decoder
     second_moment: Decoder
-    count: Int[Array, ""]  # updates applied, which leaves out skipped ones
+    applied: Int[Array, ""]  # updates, less the skipped ones
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Optimizer:
         choose("optimizer.schedule", self.schedule, SCHEDULES)
 
     def rate(self, step: int, steps: int) -> float:
-        """The rate of update `step`, counted from 1: at its peak at `warmup`, its floor at `steps`."""
+        """The rate of update `step`, from 1: it peaks at `warmup` and is lowest at `steps`."""
         if step <= self.warmup:
             low, height = self.warmup_start, step / self.warmup
         else:
@@ -65,7 +65,7 @@ class Optimizer:
         if self.clip_norm:
             gradient = optax.tree.scale(jnp.minimum(1, self.clip_norm / (norm + 1e-6)), gradient)
         adamw = optax.adamw(rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay)
-        adam = optax.ScaleByAdamState(state.count, state.first_moment, state.second_moment)
+        adam = optax.ScaleByAdamState(state.applied, state.first_moment, state.second_moment)
         _, *stateless = adamw.init(None)
         changes, (adam, *_) = adamw.update(gradient, (adam, *stateless), state.model)
         updated = State(optax.apply_updates(state.model, changes), adam.mu, adam.nu, adam.count)

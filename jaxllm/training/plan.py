@@ -102,7 +102,9 @@ def check_attention(plan: Plan, archs: Sequence[Architecture]) -> None:
     """Stops the run unless the kernel agrees with the reference on a small forest."""
     kernel, dtype = plan.how.attention, plan.how.dtype
     stem = np.arange(70)
-    branches = [np.append(stem[:n], np.full(m, -m)) for n, m in ((70, 90), (70, 3), (20, 40), (0, 9))]
+    branches = [
+        np.append(stem[:n], np.full(m, -m)) for n, m in ((70, 90), (70, 3), (20, 40), (0, 9))
+    ]
     sequences = [TokenSequence(ids, np.ones(len(ids), bool)) for ids in branches]
     size = round_up(384, kernel.block)
     row = lay_out(sequences, Shape(size, size if plan.shapes[-1].gathered else 0, 8, size))

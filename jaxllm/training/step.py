@@ -69,9 +69,7 @@ class Programs:
         metrics = self._abstract((mesh.size, len(objective.metrics)), P(AXES))
         self.partial = Partial(Decoder(arch, per_copy), metrics)
 
-    def _abstract(
-        self, shape: tuple[int, ...], spec: P, dtype: Any = jnp.float32
-    ) -> jax.ShapeDtypeStruct:
+    def _abstract(self, shape: tuple[int, ...], spec: P, dtype: Any = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
     def _observe(self, frozen: Decoder, rows: Row) -> PyTree:
@@ -80,7 +78,8 @@ class Programs:
     def _measure(
         self, metrics: Array, model: Decoder, frozen: Decoder, batch: PyTree, totals: Totals
     ) -> tuple[Float[Array, ""], Array]:
-        sums = self.objective.loss(model, frozen, *_first(batch), totals, self.how)
+        row, observed = _first(batch)
+        sums = self.objective.loss(model, frozen, row, observed, totals, self.how)
         # The devices of a tensor group share a row, so each counts for a part of it.
         part = 1 / self.mesh.shape[TENSOR]
         shares = jnp.stack([sums[name] for name in self.objective.metrics])
@@ -92,7 +91,7 @@ class Programs:
         )
         # Each layer's gradient is added in place as it appears, so no second copy of them exists.
         gradient = jax.tree.map(jax.new_ref, _first(partial.gradient))
-        backward.with_refs(gradient)(jnp.ones(()))
+        backward.with_refs(gradient)(jnp.ones(()))  # type: ignore[attr-defined]
         return Partial(_stacked(jax.tree.map(jax.freeze, gradient)), metrics)
 
     def _apply(self, state: State, partial: Partial, rate: Array) -> tuple[State, Partial, dict]:
@@ -136,9 +135,7 @@ class Programs:
         apply = jax.jit(self._apply, donate_argnums=(0, 1), out_shardings=(*kept, scalar.sharding))
         yield ("apply", None), apply.trace(self.state, self.partial, scalar)
 
-    def compile(
-        self, shapes: Sequence[Shape], evaluate: bool, platform: str | None = None
-    ) -> None:
+    def compile(self, shapes: Sequence[Shape], evaluate: bool, platform: str | None = None) -> None:
         """Compiles in parallel. `platform` names a target for which this machine has no device."""
         options = runtime.compiler_options(self.mesh.devices.flat[0])
         with (
@@ -184,7 +181,12 @@ class Programs:
         return self.compiled["apply", None](state, partial, np.float32(rate))
 
     def evaluate(
-        self, model: Decoder, frozen: Decoder, batches: Iterable[Update], examples: int, targets: int
+        self,
+        model: Decoder,
+        frozen: Decoder,
+        batches: Iterable[Update],
+        examples: int,
+        targets: int,
     ) -> dict[str, float]:
         """The metrics of one update that held all `batches`, whose totals are given."""
         sums = self.zeros(self.partial.metrics)

@@ -1,0 +1,61 @@
+"""Model folders with the shapes of published models, for machines that cannot download them."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.model import hub
+from jaxllm.model.architecture import read_architecture
+from jaxllm.model.decoder import Decoder
+from jaxllm.model.export import write_weights
+from jaxllm.model.weights import random_weights
+from jaxllm.parallel.mesh import AXES
+
+TINY_TOKENIZER = Path(__file__).parents[1] / "tests/reference/data/tokenizer"
+
+
+def _qwen(layers: int, width: int, heads: int, kv: int, mlp: int, **rest: Any) -> dict[str, Any]:
+    return {
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "intermediate_size": mlp,
+        "vocab_size": 152064,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+    } | rest
+
+
+CONFIGS = {
+    "tiny": _qwen(2, 64, 4, 2, 128, vocab_size=49152, tie_word_embeddings=True),
+    "qwen2.5-0.5b": _qwen(24, 896, 14, 2, 4864, vocab_size=151936, tie_word_embeddings=True),
+    "qwen2.5-1.5b": _qwen(28, 1536, 12, 2, 8960, vocab_size=151936, tie_word_embeddings=True),
+    "qwen2.5-7b": _qwen(28, 3584, 28, 4, 18944),
+    "qwen2.5-14b": _qwen(48, 5120, 40, 8, 13824),
+}
+
+
+def write_model(
+    folder: Path, name: str, tokenizer: Path, seed: int | None = None, **changes: Any
+) -> Path:
+    """With a seed, the folder gets random bfloat16 weights."""
+    folder.mkdir(parents=True)
+    config = CONFIGS[name] | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    for pattern in hub.TOKENIZER_FILES:
+        for file in tokenizer.glob(pattern):
+            shutil.copyfile(file, folder / file.name)
+    if seed is not None:
+        mesh = jax.make_mesh((1,) * len(AXES), AXES, devices=jax.devices()[:1])
+        dtype = jnp.dtype("bfloat16")
+        model = Decoder(read_architecture(config), random_weights(mesh, dtype, seed, 0.02))
+        write_weights(folder, model, dtype)
+    return folder

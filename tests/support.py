@@ -1,0 +1,116 @@
+"""Tiny models and runs for the tests."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from safetensors.numpy import load_file, save_file
+
+from jaxllm import cli, settings
+from jaxllm.batch import Shape, TokenSequence
+from jaxllm.data.rows import lay_out
+from jaxllm.job import Job
+from jaxllm.model.decoder import Execution
+from jaxllm.model.pretrained import Pretrained
+from jaxllm.ops.attention import Attention
+from jaxllm.parallel.mesh import AXES
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "tests/reference/data"
+TRAINING = json.loads((REFERENCE / "training.json").read_text())
+ROWS = [json.loads(line) for line in (settings.SAMPLES / "math_train.jsonl").open()]
+EXACT = Execution(jnp.dtype("float32"), Attention("xla", 32), "none", 8)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+def sequence(ids, first_target=1):
+    return TokenSequence(np.array(ids), np.arange(len(ids)) >= first_target)
+
+
+def on_mesh(fn, source, mesh_shape=(1, 1, 1), dtype="float32"):
+    """Calls fn(model) on every device of a mesh, and returns the first device's result."""
+    mesh = jax.make_mesh(mesh_shape, AXES, devices=jax.devices()[: np.prod(mesh_shape)])
+    source.open_weights()
+    model = source.load(mesh, jnp.dtype(dtype))
+    specs = jax.tree.map(lambda x: x.sharding.spec, model)
+    mapped = jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=P(), check_vma=False)
+    return jax.device_get(jax.jit(mapped)(model))
+
+
+def logits(folder, ids, mesh_shape=(1, 1, 1), overrides=None):
+    """The logits after each of `ids`."""
+    source = Pretrained(str(folder), "model.path", overrides or {})
+    size = -(-len(ids) // 8) * 8
+    row = jax.tree.map(jnp.asarray, lay_out([sequence([*ids, 0])], Shape(size, 0, 1, size)))
+
+    def whole(model):
+        return model(row, EXACT).map(lambda chunk, _: chunk.whole(source.arch.vocabulary))
+
+    return on_mesh(whole, source, mesh_shape)[: len(ids)]
+
+
+class Workspace:
+    """A folder with tiny models, data and runs. Settings are keyed as on the command line."""
+
+    def __init__(self, path):
+        self.path = path
+        self.run_dir = path / "run"
+
+    def model(self, name, to=None):
+        folder = self.path / (to or name)
+        if not folder.exists():
+            shutil.copytree(REFERENCE / name, folder)
+            shutil.copytree(REFERENCE / "tokenizer", folder, dirs_exist_ok=True)
+        return folder
+
+    def data(self, rows, name="data.jsonl"):
+        path = self.path / name
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    def flags(self, changes=None):
+        chosen = {
+            "run_dir": self.run_dir,
+            "cache_dir": self.path / "cache",
+            "model.path": self.model("llama3"),
+            "teacher.path": self.model("qwen2"),
+            "data.train": self.data(ROWS[:18], "train.jsonl"),
+            "data.shuffle": False,
+            "train.batch_size": 6,
+        } | (changes or {})
+        recipe = f"--config={ROOT / 'configs/distill.py'}"
+        return [recipe, *(f"--config.{key}={value}" for key, value in chosen.items())]
+
+    def job(self, changes=None):
+        return Job(cli.parse(argparse.ArgumentParser(), self.flags(changes))[0])
+
+    def train(self, changes=None, devices=1):
+        """Returns the lines of metrics.jsonl that are updates."""
+        job = self.job(changes)
+        job.train(jax.devices()[:devices])
+        return self.updates(job.run_dir)
+
+    def lines(self, run_dir=None):
+        text = ((run_dir or self.run_dir) / "metrics.jsonl").read_text()
+        return [json.loads(line) for line in text.splitlines()]
+
+    def updates(self, run_dir=None):
+        return [line for line in self.lines(run_dir) if "loss" in line]
+
+
+def column(lines, key):
+    return [line[key] for line in lines]

@@ -1,0 +1,152 @@
+"""The decoder against transformers, and checkpoints in and out."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from transformers import AutoTokenizer, GenerationConfig
+
+from jaxllm.batch import Shape
+from jaxllm.data.rows import lay_out
+from jaxllm.errors import UserError
+from jaxllm.model import export, hub
+from jaxllm.model.architecture import read_architecture
+from jaxllm.model.pretrained import Pretrained
+from jaxllm.model.weights import named_values
+from jaxllm.parallel.mesh import AXES
+from tests.support import EXACT, REFERENCE, edit_json, edit_weights, logits, on_mesh, sequence
+
+FAMILIES = sorted(path.stem for path in REFERENCE.glob("*.logits"))
+
+
+def assert_matches_transformers(folder, name, **options):
+    expected = load_file(REFERENCE / f"{name}.logits")
+    ours = logits(folder, expected["ids"], **options)[expected["at"]]
+    np.testing.assert_allclose(ours, expected["logits"], atol=1e-4, rtol=0)
+
+
+def round_trip(folder, dtype="bfloat16", overrides=None):
+    source = Pretrained(str(folder), "model.path", overrides or {})
+    source.open_weights()
+    model = source.load(jax.make_mesh((2, 2, 2), AXES), jnp.dtype("float32"))
+    out = folder.parent / "export"
+    export.export(out, model, source, hub.load_tokenizer(folder), "<|im_end|>", jnp.dtype(dtype))
+    return out, model
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_transformers(name):
+    assert_matches_transformers(REFERENCE / name, name)
+
+
+def test_sharded_logits_match_transformers():
+    assert_matches_transformers(REFERENCE / "qwen2", "qwen2", mesh_shape=(2, 2, 2))
+
+
+def test_a_neighbour_changes_nothing():
+    def states_of_second(first):
+        row = lay_out([sequence(first), sequence([9, 8, 7, 6])], Shape(16, 0, 2, 16))
+        row = jax.tree.map(jnp.asarray, row)
+        hidden = on_mesh(lambda m: m(row, EXACT).hidden, Pretrained(str(REFERENCE / "llama3"), ""))
+        return hidden[np.asarray(row.targets.groups) == 1]
+
+    np.testing.assert_allclose(states_of_second([1, 2, 3]), states_of_second([4] * 9), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_import_then_export_is_bit_exact(work, name):
+    out, _ = round_trip(work.model(name))
+    before, after = (load_file(f / "model.safetensors") for f in (REFERENCE / name, out))
+    assert before.keys() == after.keys()
+    for key, tensor in before.items():
+        assert (tensor.dtype, tensor.shape) == (after[key].dtype, after[key].shape)
+        assert tensor.tobytes() == after[key].tobytes(), key
+    assert Pretrained(str(out), "").arch == Pretrained(str(REFERENCE / name), "").arch
+
+
+def test_a_large_export_is_sharded(work, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
+    out, _ = round_trip(work.model("qwen2"), "float32")
+    assert len(list(out.glob("model-0000?-of-0000?.safetensors"))) > 2
+    assert_matches_transformers(out, "qwen2")
+
+
+def test_either_spelling_of_rope_suffices_and_exports_have_both(work):
+    config = json.loads((round_trip(work.model("llama3"))[0] / "config.json").read_text())
+    expected = Pretrained(str(REFERENCE / "llama3"), "").arch
+    for unknown in (("rope_parameters",), ("rope_theta", "rope_scaling")):
+        assert read_architecture({k: v for k, v in config.items() if k not in unknown}) == expected
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_an_override_reaches_the_model_and_the_export(work, key):
+    folder = work.model("llama3")
+    right = json.loads((folder / "config.json").read_text())["rope_scaling"]
+    edit_json(folder / "config.json", rope_scaling=right | {"factor": 8.0}, rope_theta=5.0)
+    overrides = {key: {"factor": 32.0}, "rope_theta": 1000.0}
+    assert_matches_transformers(folder, "llama3", overrides=overrides)
+    assert_matches_transformers(round_trip(folder, overrides=overrides)[0], "llama3")
+
+
+def test_angles_are_float32_far_into_a_sequence():
+    rope = Pretrained(str(REFERENCE / "llama2"), "").arch.rope
+    cos, _ = rope.angles(jnp.array([100_001]))
+    np.testing.assert_allclose(cos[0, 0, 0], np.cos(100_001), atol=1e-6)
+
+
+def test_tied_weights_are_one_parameter(work):
+    name = "model.embed_tokens.weight"
+    edit_weights(work.model("llama3"), lambda w: w.update({"lm_head.weight": w[name].copy()}))
+    out, model = round_trip(work.model("llama3"))
+    assert "lm_head.weight" not in [weight.name for weight in named_values(model)]
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is True
+
+
+def test_a_head_that_has_diverged_is_exported_untied(work):
+    edit_json(work.model("llama2") / "config.json", tie_word_embeddings=True)
+    out, _ = round_trip(work.model("llama2"))
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    assert_matches_transformers(out, "llama2")
+
+
+def test_a_base_model_is_exported_with_its_new_template_and_stop_token(work):
+    folder = work.model("llama3")
+    template = work.path / "template.jinja"
+    template.write_text(hub.load_tokenizer(folder).chat_template.replace("step by step", "well"))
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    job = work.job({"data.template": template, "train.steps": 1})
+    out = job.train(jax.devices()[:1])
+    assert GenerationConfig.from_pretrained(out).eos_token_id == [2, 0]
+    first = json.loads((work.path / "train.jsonl").read_text().splitlines()[0])
+    turns = zip(("user", "assistant"), first.values(), strict=True)
+    messages = [{"role": role, "content": content} for role, content in turns]
+    ids = AutoTokenizer.from_pretrained(out).apply_chat_template(messages)["input_ids"]
+    assert job.corpus.sequence(0).ids.tolist() == ids[:-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma2"}, "'gemma2' is not supported"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type is 'dynamic'"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
+        ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        ({"intermediate_size": 64}, r"_proj.weight is BF16 \(32, 48\)"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(work, changes, message):
+    edit_json(work.model("llama3") / "config.json", **changes)
+    with pytest.raises(UserError, match=message):
+        Pretrained(str(work.model("llama3")), "model.path").open_weights()
+
+
+def test_a_cut_off_weight_file_is_named(work):
+    file = work.model("llama3") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"model\.safetensors is missing or damaged"):
+        Pretrained(str(file.parent), "model.path").open_weights()

@@ -1,0 +1,109 @@
+"""Seeded properties of packing and of the order of examples."""
+
+from collections import Counter
+from operator import itemgetter
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm.batch import Shape
+from jaxllm.data.corpus import Corpus, make_chunk, write_corpus
+from jaxllm.data.loader import build_update, evaluation_order, training_order
+from jaxllm.data.packing import MAX_SHAPES, choose_shapes
+from jaxllm.data.rows import lay_out
+from tests.support import sequence
+
+
+def corpus_of(folder, sequences):
+    chunks = (make_chunk(sequences[i : i + 100], Counter()) for i in range(0, len(sequences), 100))
+    write_corpus(folder, chunks)
+    return Corpus(folder)
+
+
+def random_sequences(rng, count, stems, longest, vocabulary):
+    stems = [rng.integers(vocabulary, size=length) for length in stems]
+    sequences = []
+    for _ in range(count):
+        tail = rng.integers(vocabulary, size=rng.integers(2, longest))
+        ids = [*stems[rng.integers(len(stems))], *tail]
+        sequences.append(sequence(ids, rng.integers(1, len(ids))))
+    return sequences
+
+
+def shapes_for(corpus, updates, replicas, row_tokens, multiple=8):
+    sizes = {"replicas": replicas, "row_tokens": row_tokens, "multiple": multiple}
+    return choose_shapes(updates, corpus.largest, steps=1000, head_chunk=8, **sizes)
+
+
+def predictions(row):
+    """Each target with the tokens that its source sees, read back from the mask alone."""
+    forest, index = row.forest, np.arange(len(row.tokens))
+    for source, token, weight, _ in zip(*row.targets, strict=True):
+        if weight:
+            seen = (index <= source) & (source < forest.ends)
+            assert forest.positions[seen].tolist() == list(range(seen.sum()))
+            yield (*row.tokens[seen].tolist(), int(token))
+
+
+def test_the_layout_of_a_small_forest():
+    sequences = [sequence([5, 1, 3, 9], 2), sequence([5, 2, 9], 2), sequence([5, 1, 4, 8], 2)]
+    row = lay_out(sequences, Shape(tokens=6, gathered=9, paths=4, targets=6))
+    assert row.tokens.tolist() == [5, 1, 3, 4, 2, 0]
+    assert row.forest.positions.tolist() == [0, 1, 2, 2, 1, 0]
+    assert row.forest.ends.tolist() == [5, 4, 3, 4, 5, 6]
+    assert row.targets.sources.tolist() == [1, 2, 1, 3, 4, 0]  # the branch predicts twice
+    assert row.targets.tokens.tolist() == [3, 9, 4, 8, 9, 0]
+    assert row.targets.weights.tolist() == [1, 1, 1, 1, 1, 0]
+    assert row.targets.groups.tolist() == [0, 0, 2, 2, 1, 0]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_target_appears_once_after_exactly_its_own_prefix(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    stems, vocabulary = ([0], 1000) if seed % 3 == 0 else ([0, 5, 17], 2)
+    sequences = random_sequences(rng, 150, stems, 30, vocabulary)
+    corpus, replicas = corpus_of(tmp_path, sequences), int(rng.integers(1, 5))
+    order = training_order(corpus, int(rng.integers(1, 40)), seed)
+    shapes = shapes_for(corpus, [order[0], order[1]], replicas, int(rng.integers(8, 200)))
+    assert len(shapes) <= MAX_SHAPES
+    for step in range(8):  # mostly outside the sample
+        update = build_update(corpus, order[step], shapes, replicas)
+        found = Counter()
+        for _, rows in update.micro_batches:
+            for r in range(replicas):
+                found.update(predictions(jax.tree.map(itemgetter(r), rows)))
+        chosen = [sequences[number] for example in order[step] for number in example.sequences]
+        assert found == Counter(
+            tuple(ids[: i + 1].tolist()) for ids, mask in chosen for i in np.flatnonzero(mask)
+        )
+        assert update.targets == found.total()
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+def test_large_updates_are_nearly_all_real_tokens(tmp_path, replicas):
+    sequences = random_sequences(np.random.default_rng(0), 3000, [200], 400, 1000)
+    corpus = corpus_of(tmp_path, sequences)
+    order = training_order(corpus, 90 * replicas, 0)
+    shapes = shapes_for(corpus, [order[n] for n in range(30)], replicas, 8192, multiple=128)
+    updates = [build_update(corpus, order[n], shapes, replicas) for n in range(30, 40)]
+    computed = sum(update.capacity for update in updates)
+    assert sum(update.row_tokens for update in updates) > 0.95 * computed
+    assert computed < 0.6 * sum(update.tokens for update in updates)  # the stem is half the text
+
+
+def numbers(examples):
+    return [example.sequences[0] for example in examples]
+
+
+def test_epochs_drop_the_partial_batch_and_reshuffle(tmp_path):
+    corpus = corpus_of(tmp_path, [sequence([n, n]) for n in range(11)])
+    in_order = training_order(corpus, 4, None)
+    assert [numbers(in_order[n]) for n in range(3)] == [[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 2, 3]]
+    shuffled = training_order(corpus, 4, seed=0)
+    first, second = (numbers(shuffled[n] + shuffled[n + 1]) for n in (0, 2))
+    assert len(set(first)) == len(set(second)) == 8
+    assert first != second
+    assert numbers(training_order(corpus, 4, seed=1)[0]) != first[:4]
+    assert numbers(training_order(corpus, 13, None)[0]) == [*range(11), 0, 1]
+    assert [n for batch in evaluation_order(corpus, 4) for n in numbers(batch)] == list(range(11))

@@ -1,0 +1,68 @@
+"""Whole runs against PyTorch's (tests/reference/make.py), however they are packed and sharded."""
+
+import numpy as np
+import pytest
+
+from jaxllm.job import Job
+from tests.support import ROWS, TRAINING, column
+
+
+def check(work, name, changes=None, devices=1):
+    expected = TRAINING["distill"][name]
+    chosen = expected["settings"] | {
+        "model.path": work.model(expected["model"]),
+        "teacher.path": work.model(expected["teacher"]),
+        "data.eval": work.data(ROWS[18:28]),
+    }
+    updates = work.train(chosen | (changes or {}), devices)
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(column(updates, key), expected[key], rtol=1e-4)
+    np.testing.assert_allclose(work.lines()[-1]["eval_loss"], expected["eval_loss"], rtol=1e-4)
+    return updates
+
+
+@pytest.mark.parametrize("name", TRAINING["distill"])
+def test_three_updates_match_pytorch(work, name):
+    for line in check(work, name):
+        assert line["computed_tokens"] * (1 - line["padding"]) < 0.9 * line["tokens"]  # shared
+
+
+@pytest.mark.parametrize("recompute", ["mlp", "matmuls", "all"])
+def test_accumulation_and_recomputation_change_nothing(work, recompute):
+    updates = check(work, "forward_kl", {"train.row_tokens": 256, "model.recompute": recompute})
+    assert min(column(updates, "computed_tokens")) > 2 * 256
+
+
+def test_unpacked_equals_packed(work, monkeypatch):
+    plan = Job.plan
+
+    def one_example_a_row(*args):
+        packed = plan(*args)
+        return packed._replace(shapes=[packed.shapes[-1]._replace(tokens=256, gathered=0, paths=1)])
+
+    monkeypatch.setattr(Job, "plan", one_example_a_row)
+    assert column(check(work, "forward_kl"), "computed_tokens") == [6 * 256] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "fsdp", "tensor"),
+    [
+        ("forward_kl", 2, 2, 2),
+        ("adaptive_kl", 2, 2, 2),
+        ("skewed_forward_kl", 1, 1, 2),
+        ("skewed_reverse_kl", 1, 4, 1),
+        ("js_divergence", 8, 1, 1),  # more replicas than examples
+    ],
+)
+def test_any_mesh_equals_one_device(work, name, data, fsdp, tensor):
+    mesh = {"mesh.data": data, "mesh.fsdp": fsdp, "mesh.tensor": tensor, "train.row_tokens": 256}
+    check(work, name, mesh, devices=data * fsdp * tensor)
+
+
+def test_bfloat16_stays_near_float32(work):
+    run = {"distill.top_k": 0}  # rounding would change which ids are among the top k
+    expected = work.train(run | {"run_dir": work.path / "float32"})
+    mesh = {"model.dtype": "bfloat16", "mesh.fsdp": 2, "mesh.tensor": 2}
+    updates = work.train(run | mesh, devices=4)
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(column(updates, key), column(expected, key), rtol=2e-2)
