@@ -95,6 +95,9 @@ def problems(plan: Plan, programs: Programs) -> list[str]:
         print(f"  {name}: {dict(Counter(collectives))}")
         if name != "apply" and "__cudnn$fmha" not in text:
             found.append(f"{name} has no cuDNN attention")
+        # Seven products a layer and one in the head; with a gradient, three times as many.
+        if text.count('custom_call_target="__cublas') > {"accumulate": 24}.get(name, 8):
+            found.append(f"{name} repeats a matrix product")
         for dims in set(re.findall(r"\b(?:f32|bf16|s32|pred)\[([\d,]+)\]", text)):
             sizes = [int(size) for size in dims.split(",")]
             for vocabulary in vocabularies.intersection(sizes):

@@ -175,11 +175,11 @@ class Job:
                 return frozen, checkpoints.restore(programs.state)
             return frozen, programs.start(self.model.load(plan.mesh, np.dtype("float32")))
 
-        with ThreadPoolExecutor(2) as pool:
+        # Alone: cuDNN records a CUDA graph on first use, which another thread's work would break.
+        check_attention(plan, (self.model.arch, self.frozen.arch))
+        with ThreadPoolExecutor(1) as pool:
             loading = pool.submit(load)
-            checking = pool.submit(check_attention, plan, (self.model.arch, self.frozen.arch))
             programs.compile(plan.shapes, evaluate=self.held_out is not None)
-            checking.result()
             frozen, state = loading.result()
         loop = Loop(
             programs,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm.objectives.divergences import DIVERGENCES, divergence
-from jaxllm.ops.head import _top_k
+from jaxllm.ops.head import top_k
 from tests.support import column
 
 
@@ -41,7 +41,7 @@ def test_infinite_logits_add_nothing(name):
 def test_top_k_is_exact(size, k):
     x = np.random.default_rng(size).standard_normal((4, size), np.float32)
     x[0].sort()  # all of the largest in one group
-    values, ids = _top_k(jnp.asarray(x), k)
+    values, ids = top_k(jnp.asarray(x), k)
     np.testing.assert_array_equal(values, -np.sort(-x)[:, :k])
     np.testing.assert_array_equal(np.take_along_axis(x, np.asarray(ids), 1), values)
 

@@ -53,6 +53,11 @@ def _keep(names: tuple[str, ...]) -> Callable[..., bool]:
     return policy
 
 
+def _named(x: Array, name: str) -> Array:
+    # Without the barrier, XLA on GPU runs a product twice: once to keep it, and once to use it.
+    return checkpoint_name(lax.optimization_barrier(x), name)
+
+
 class Norm(nnx.Module):
     def __init__(self, make: Maker, name: str, epsilon: float, *axes: tuple[str, int]) -> None:
         self.scale = parameter(make, f"{name}.weight", *axes)
@@ -82,8 +87,11 @@ class Linear(nnx.Module):
         biased = name.split(".")[-1] in arch.biased
         self.bias = parameter(make, f"{prefix}.bias", layers, bias_axis) if biased else None
 
-    def __call__(self, x: Float[Array, "T in"]) -> Float[Array, "T out"]:
+    def __call__(self, x: Float[Array, "T in"], name: str = "") -> Float[Array, "T out"]:
+        """A recomputation policy can keep the product by `name`."""
         y = jnp.einsum("ti,oi->to", x, gathered(self.matrix, x.dtype))
+        if name:
+            y = _named(y, name)
         if self.writes_width:
             y = collectives.scatter_sequence(y)
         return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)
@@ -119,14 +127,14 @@ class Layer(nnx.Module):
         with jax.named_scope("attention"):
             h = collectives.gather_sequence(self.attention_norm(x))
             q, k, v = (
-                checkpoint_name(linear(h), "projections").reshape(len(h), -1, self.head_size)
+                linear(h, "projections").reshape(len(h), -1, self.head_size)
                 for linear in (self.q, self.k, self.v)
             )
             h = attend(rotate(q, angles), rotate(k, angles), v)
-            x = checkpoint_name(x + self.o(h.reshape(len(h), -1)), "projections")
+            x = _named(x + self.o(h.reshape(len(h), -1)), "projections")
         with jax.named_scope("mlp"):
             h = collectives.gather_sequence(self.mlp_norm(x))
-            gate, up = (checkpoint_name(linear(h), "mlp") for linear in (self.gate, self.up))
+            gate, up = self.gate(h, "mlp"), self.up(h, "mlp")
             return x + self.down((jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype))
 
 

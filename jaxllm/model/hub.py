@@ -31,6 +31,9 @@ class _Bar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"delay": 2, "leave": False})
 
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        return self.format_dict["elapsed"] >= self.delay and super().display(*args, **kwargs)
+
 
 def locate(path: str, setting: str, weights: bool = False) -> Path:
     """The model's folder. From the hub, the weights come only when asked for."""

@@ -16,7 +16,7 @@ type Sums = dict[str, Float[Array, ""]]
 _GROUP = 32
 
 
-def _top_k(x: Float[Array, "C n"], k: int) -> tuple[Float[Array, "C K"], Int[Array, "C K"]]:
+def top_k(x: Float[Array, "C n"], k: int) -> tuple[Float[Array, "C K"], Int[Array, "C K"]]:
     """Exact, and sorts little: the k largest values lie in the k groups with the largest maxima."""
     rows, size = x.shape
     if size <= 2 * k * _GROUP:
@@ -24,7 +24,7 @@ def _top_k(x: Float[Array, "C n"], k: int) -> tuple[Float[Array, "C K"], Int[Arr
         return values, indices
     groups = jnp.pad(x, ((0, 0), (0, -size % _GROUP)), constant_values=-jnp.inf)
     groups = groups.reshape(rows, -1, _GROUP)
-    _, best = _top_k(groups.max(axis=-1), k)
+    _, best = top_k(groups.max(axis=-1), k)
     candidates = jnp.take_along_axis(groups, best[..., None], axis=1)
     values, picks = lax.top_k(candidates.reshape(rows, -1), k)
     return values, jnp.take_along_axis(best, picks // _GROUP, axis=1) * _GROUP + picks % _GROUP
@@ -52,7 +52,7 @@ class Logits(NamedTuple):
         first, shard = collectives.first_id(size), self.shard
         if below < size * lax.axis_size(TENSOR):
             shard = jnp.where(first + jnp.arange(size) < below, shard, -jnp.inf)
-        values, ids = _top_k(shard, min(k, size))
+        values, ids = top_k(shard, min(k, size))
         if lax.axis_size(TENSOR) == 1:
             return values, ids
         values, picks = lax.top_k(collectives.gather(values, TENSOR, 1), k)

@@ -1,0 +1,158 @@
+"""Checks and times jaxllm on one GPU, with no network, on random weights of real shapes.
+
+    python -m benchmarks.gpu_check [--data gsm8k/train.jsonl --tokenizer FOLDER]
+    python -m benchmarks.gpu_check --tiny      # a rehearsal on a CPU
+
+1. The fast kernels against their references.
+2. A bfloat16 run against a float32 run, through the train command.
+3. Throughput, MFU and memory beside TRL.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import compare
+from benchmarks.shapes import CONFIGS, TINY_TOKENIZER, write_model
+from jaxllm import settings
+from jaxllm.batch import Shape, TokenSequence
+from jaxllm.data.rows import lay_out
+from jaxllm.ops import attention, head
+from jaxllm.parallel.runtime import PLATFORMS
+
+type Check = tuple[str, float, float]  # what, the error, and the most that it may be
+
+
+def kernel_checks(tiny: bool) -> list[Check]:
+    device, rng = jax.devices()[0], np.random.default_rng(0)
+    dtype, size = jnp.dtype("bfloat16"), 512 if tiny else 4096
+    backend = attention.best_backend(device, dtype, 128)
+    kernel = attention.Attention(backend, PLATFORMS[device.platform].attention_block)
+    stem = rng.integers(9, size=size // 64)
+    lengths = [size // 4, size // 8, 1, 2, *rng.integers(2, size // 32, size=12)]
+    texts = [np.append(stem, rng.integers(9, size=length)) for length in lengths]
+    sequences = [TokenSequence(ids, np.ones(len(ids), bool)) for ids in texts]
+
+    def check(heads: tuple[int, int, int], shared: bool, window: int | None) -> Check:
+        row = lay_out(sequences, Shape(size, size * shared, 24, size))
+        tokens = int(row.targets.sources.max()) + 1
+        errors = attention.errors_against_reference(
+            kernel, row.forest, tokens, heads, dtype, window
+        )
+        name = f"{backend} attention, heads {heads}, {shared=}, {window=}"
+        return name, float(np.max(list(errors.values()))), 1e-2
+
+    cases = [((28, 4, 128), True, None), ((12, 2, 128), False, None), ((9, 3, 64), True, 4)]
+    checks = [check(*case) for case in [*cases, ((8, 8, 64), False, 100)]]
+    logits = rng.standard_normal((64, 152064), np.float32)
+    _, ids = jax.jit(head.top_k, static_argnums=1)(logits, 64)
+    error = np.take_along_axis(logits, np.asarray(ids), 1) + np.sort(-logits)[:, :64]
+    return [*checks, ("top 64 of 152,064", float(np.abs(error).max()), 0)]
+
+
+def precision_checks(flags: list[str], root: Path) -> list[Check]:
+    def train(dtype: str) -> list[dict[str, float]]:
+        run = [f"--config.model.dtype={dtype}", f"--config.run_dir={root / dtype}"]
+        command = [sys.executable, "-m", "jaxllm.train", *flags, *run, "--config.train.steps=6"]
+        env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        done = subprocess.run(command, cwd=compare.ROOT, env=env, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return [json.loads(line) for line in (root / dtype / "metrics.jsonl").open()]
+
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(train, ("bfloat16", "float32")))
+    checks = []
+    for key, limit in (("loss", 1e-2), ("grad_norm", 3e-2)):
+        low, full = (np.array([line[key] for line in run if key in line], float) for run in runs)
+        checks.append((f"bfloat16 against float32, {key}", np.abs(low / full - 1).max(), limit))
+    return checks
+
+
+def share_the_gpu() -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--data", type=Path, default=settings.SAMPLES / "math_train.jsonl")
+    parser.add_argument("--tokenizer", type=Path, default=TINY_TOKENIZER)
+    parser.add_argument("--variants", nargs="+", default=(), help="of TRL; see peer.py")
+    parser.add_argument("--out", type=Path, help="a file for all the figures, as JSON")
+    options = parser.parse_args()
+    began = time.perf_counter()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        student, teacher, small = (
+            ["tiny"] * 3 if options.tiny else ["qwen2.5-1.5b", "qwen2.5-7b", "qwen2.5-0.5b"]
+        )
+        models = {
+            "small": (small, {"num_hidden_layers": 4}),
+            "small-teacher": (small, {"num_hidden_layers": 6}),
+            "student": (student, {}),
+            # TRL refuses heads of different widths, so this one loses 128 unused rows.
+            "teacher": (teacher, {"vocab_size": CONFIGS[student]["vocab_size"]}),
+        }
+
+        def flags(student: str, teacher: str) -> list[str]:
+            chosen = {
+                "model.path": root / student,
+                "teacher.path": root / teacher,
+                "data.train": options.data.resolve(),
+                "cache_dir": root / "cache",
+                "train.batch_size": 4 if options.tiny else 32,
+                "train.steps": 233,  # an epoch of GSM8K: shapes are chosen for the whole run
+                "optimizer.learning_rate": 2e-5,
+            }
+            return ["--config=distill", *(f"--config.{k}={v}" for k, v in chosen.items())]
+
+        # This process leaves the GPU alone, so that each timed one has all of it.
+        spawn = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(5, spawn, share_the_gpu) as pool:
+            kernels = pool.submit(kernel_checks, options.tiny)
+            written = [
+                pool.submit(write_model, root / folder, name, options.tokenizer, seed, **changes)
+                for seed, (folder, (name, changes)) in enumerate(models.items())
+            ]
+            for job in written[:2]:
+                job.result()
+            checks = precision_checks(flags("small", "small-teacher"), root) + kernels.result()
+            for job in written[2:]:
+                job.result()
+
+        results = compare.compare(
+            flags("student", "teacher"), 3 if options.tiny else 22, options.variants
+        )
+
+    ours = np.array(results["jaxllm"]["losses"])
+    for name, result in results.items():
+        if name.startswith("TRL"):
+            error = np.abs(ours / result.get("losses", np.nan) - 1).max()
+            checks.append((f"every update's loss against {name}", error, 2e-2))
+    for name, error, limit in checks:
+        print(f"{'ok  ' if error <= limit else 'FAIL'} {name}: {error:.2g} (limit {limit:g})")
+    print(f"\nDistillation, {teacher} into {student}\n{compare.table(results)}")
+    print(f"\nTook {time.perf_counter() - began:.0f} s.")
+    if options.out:
+        options.out.write_text(json.dumps(results))
+    sys.exit(not all(error <= limit for _, error, limit in checks))
+
+
+if __name__ == "__main__":
+    main()
