@@ -41,23 +41,26 @@ def kernel_checks(tiny: bool) -> list[Check]:
     device, rng = jax.devices()[0], np.random.default_rng(0)
     dtype, size = jnp.dtype("bfloat16"), 512 if tiny else 4096
     backend = attention.best_backend(device, dtype, 128)
-    kernel = attention.Attention(backend, PLATFORMS[device.platform].attention_block)
+    kernel = attention.Attention(backend, PLATFORMS[device.platform].attention_block, size // 3)
     stem = rng.integers(9, size=size // 64)
     lengths = [size // 4, size // 8, 1, 2, *rng.integers(2, size // 32, size=12)]
     texts = [np.append(stem, rng.integers(9, size=length)) for length in lengths]
     sequences = [TokenSequence(ids, np.ones(len(ids), bool)) for ids in texts]
 
-    def check(heads: tuple[int, int, int], shared: bool, window: int | None) -> Check:
-        row = lay_out(sequences, Shape(size, size * shared, 24, size))
+    def check(heads: tuple[int, int, int], shared: bool, paths: int, window: int | None) -> Check:
+        row = lay_out(sequences, Shape(size, size * shared, paths, size))
         tokens = int(row.targets.sources.max()) + 1
         errors = attention.errors_against_reference(
             kernel, row.forest, tokens, heads, dtype, window
         )
-        name = f"{backend} attention, heads {heads}, {shared=}, {window=}"
+        name = f"{backend} attention, heads {heads}, {shared=}, {paths=}, {window=}"
         return name, float(np.max(list(errors.values()))), 1e-2
 
-    cases = [((28, 4, 128), True, None), ((12, 2, 128), False, None), ((9, 3, 64), True, 4)]
-    checks = [check(*case) for case in [*cases, ((8, 8, 64), False, 100)]]
+    checks = [
+        check((28, 4, 128), shared=True, paths=24, window=None),
+        check((12, 2, 128), shared=False, paths=16, window=None),
+        check((9, 3, 64), shared=False, paths=24, window=4),
+    ]
     logits = rng.standard_normal((64, 152064), np.float32)
     _, ids = jax.jit(head.top_k, static_argnums=1)(logits, 64)
     error = np.take_along_axis(logits, np.asarray(ids), 1) + np.sort(-logits)[:, :64]

@@ -133,6 +133,7 @@ def load(path: str, variant: str, dtype: torch.dtype) -> Any:
     model = AutoModelForCausalLM.from_pretrained(
         path, dtype=dtype, attn_implementation=kernel, device_map=DEVICE
     )
+    model.config.use_cache &= variant == "default"
     if variant == "compiled" or (variant == "tuned" and GPU):
         for layer in model.model.layers:
             layer.compile(dynamic=True)

@@ -35,9 +35,8 @@ class Forest(NamedTuple):
     ends: Int[Array, " T"]
     # The same structure for kernels that only know documents: every sequence, whole, in turn.
     path_lengths: Int[Array, " P"]  # 0 for unused paths
-    # These two are None if nothing is shared (an empty array crashes XLA's partitioner).
-    path_tokens: Int[Array, " G"] | None  # index into the row; T where unused
-    first_copies: Int[Array, " T"] | None  # each token's first place in path_tokens; G for padding
+    # Indices into the row. None if nothing is shared: an empty array crashes XLA's partitioner.
+    path_tokens: Int[Array, " G"] | None
 
 
 class Targets(NamedTuple):

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests/reference/data"
 TRAINING = json.loads((REFERENCE / "training.json").read_text())
 ROWS = [json.loads(line) for line in (settings.SAMPLES / "math_train.jsonl").open()]
-EXACT = Execution(jnp.dtype("float32"), Attention("xla", 32), "none", 8)
+EXACT = Execution(jnp.dtype("float32"), Attention("xla", 32, 300), "none", 8)
 
 
 def edit_json(path, **changes):

@@ -11,9 +11,9 @@ from jaxllm.ops.attention import Attention
 from tests.support import sequence
 
 KERNELS = {
-    "xla": Attention("xla", 48),  # does not divide the row
-    "cudnn": Attention("cudnn", 0),
-    "splash": Attention("splash", 128, interpret=True),
+    "xla": Attention("xla", 48, 64),  # does not divide the row
+    "cudnn": Attention("cudnn", 0, 64),
+    "splash": Attention("splash", 128, 64, interpret=True),
 }
 FLOAT32 = jnp.dtype("float32")
 
@@ -81,6 +81,19 @@ def test_kernels_match_the_reference(name, gathered, window):
     row, tokens = random_row(gathered + (window or 0), gathered)
     errors = attention.errors_against_reference(
         KERNELS[name], row.forest, tokens, (4, 2, 16), FLOAT32, window
+    )
+    assert all(error < 1e-5 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_folding_for_cudnn_loses_no_document(seed):
+    rng = np.random.default_rng(seed)
+    lengths = [*rng.integers(2, 66, size=seed), *rng.integers(2, 5, size=24 - 3 * seed)]
+    sequences = [sequence(rng.integers(9, size=length)) for length in lengths]
+    row = lay_out(sequences, Shape(384, 384 * (seed % 2), 24, 384))
+    tokens = int(row.targets.sources.max()) + 1
+    errors = attention.errors_against_reference(
+        KERNELS["cudnn"], row.forest, tokens, (2, 1, 8), FLOAT32, None
     )
     assert all(error < 1e-5 for error in errors.values()), errors
 

@@ -94,7 +94,7 @@ def test_an_override_reaches_the_model_and_the_export(work, key):
 def test_angles_are_float32_far_into_a_sequence():
     rope = Pretrained(str(REFERENCE / "llama2"), "").arch.rope
     cos, _ = rope.angles(jnp.array([100_001]))
-    np.testing.assert_allclose(cos[0, 0, 0], np.cos(100_001), atol=1e-6)
+    np.testing.assert_allclose(cos[0, 0, 0, 0], np.cos(100_001), atol=1e-6)
 
 
 def test_tied_weights_are_one_parameter(work):

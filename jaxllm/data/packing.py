@@ -1,9 +1,8 @@
 """Deals an update's examples into rows, from an index of lengths and without reading tokens."""
 
+import functools
 import heapq
-import itertools
 import sys
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -95,6 +94,22 @@ def pack(examples: Sequence[Example], shapes: Sequence[Shape], replicas: int) ->
     return micro_batches
 
 
+def _ladder(sizes: list[int], price: float) -> tuple[int, ...]:
+    """The rungs that give the least total when each size rounds up to one, and each has a price."""
+    sizes = sorted(sizes)
+    below = {size: count for count, size in enumerate(sizes, 1)}
+
+    @functools.cache
+    def best(top: int, rungs: int) -> tuple[float, tuple[int, ...]]:
+        options: list[tuple[float, tuple[int, ...]]] = [(top * below[top] + price, (top,))]
+        for lower in (size for size in below if size < top and rungs > 1):
+            cost, ladder = best(lower, rungs - 1)
+            options.append((cost + top * (below[top] - below[lower]) + price, (*ladder, top)))
+        return min(options)
+
+    return best(sizes[-1], MAX_SHAPES)[1]
+
+
 def choose_shapes(
     updates: Sequence[Sequence[Example]],
     largest: Shape,
@@ -127,19 +142,11 @@ def choose_shapes(
     needed = shared if share else plain
     needed[needed.index(max(needed))] = Shape(*map(max, max(needed), largest))
 
-    counts = Counter(round_up(need.tokens, multiple) for need in needed)
-    total = sum(size * count for size, count in counts.items())
-    worth = max(0.005 * total, _SHAPE_WORTH * len(updates) / steps)
-    while len(counts) > 1:  # merge the size into the next one up where that pads the least
-        padding, size, larger = min(
-            (counts[a] * (b - a), a, b) for a, b in itertools.pairwise(sorted(counts))
-        )
-        if len(counts) <= MAX_SHAPES and padding > worth:
-            break
-        counts[larger] += counts.pop(size)
+    sizes = [round_up(need.tokens, multiple) for need in needed]
+    worth = max(0.005 * sum(sizes), _SHAPE_WORTH * len(updates) / steps)
 
     shapes = []
-    for size in sorted(counts):
+    for size in _ladder(sizes, worth):
         _, gathered, paths, targets = map(
             max, zip(*(need for need in needed if need.tokens <= size), strict=True)
         )

@@ -23,16 +23,15 @@ def trie_order(sequences: Sequence[Int[np.ndarray, " length"]]) -> list[int]:
 def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
     """Builds a row of NumPy arrays. A sequence's last token predicts nothing, so is left out."""
 
-    def filled(size: int, value: int = 0, dtype: type = np.int32) -> Any:
-        return np.full(size, value, dtype)
+    def zeros(size: int, dtype: type = np.int32) -> Any:
+        return np.zeros(size, dtype)
 
-    tokens, positions = filled(shape.tokens), filled(shape.tokens)
+    tokens, positions = zeros(shape.tokens), zeros(shape.tokens)
     ends: Any = np.arange(1, shape.tokens + 1, dtype=np.int32)  # padding sees itself alone
-    path_lengths = filled(shape.paths)
-    path_tokens = filled(shape.gathered, shape.tokens)
-    first_copies = filled(shape.tokens, shape.gathered)
-    sources, labels, groups = (filled(shape.targets) for _ in range(3))
-    weights = filled(shape.targets, dtype=np.float32)
+    path_lengths = zeros(shape.paths)
+    path_tokens = zeros(shape.gathered) if shape.gathered else None
+    sources, labels, groups = (zeros(shape.targets) for _ in range(3))
+    weights = zeros(shape.targets, dtype=np.float32)
 
     inputs = [sequence.ids[:-1] for sequence in sequences]
     previous, path = np.empty(0, int), np.empty(0, int)
@@ -47,9 +46,8 @@ def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
         tokens[new], positions[new], ends[path] = ids[shared:], depths, used
 
         path_lengths[rank] = len(ids)
-        if shape.gathered:
+        if path_tokens is not None:
             path_tokens[gathered : gathered + len(ids)] = path
-            first_copies[new] = gathered + depths
             gathered += len(ids)
 
         predicting = np.flatnonzero(is_target[1:])
@@ -58,6 +56,5 @@ def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
         weights[slots], groups[slots] = 1, group
         predicted = slots.stop
 
-    gathers = (path_tokens, first_copies) if shape.gathered else (None, None)
-    forest = Forest(positions, ends, path_lengths, *gathers)
+    forest = Forest(positions, ends, path_lengths, path_tokens)
     return Row(tokens, forest, Targets(sources, labels, weights, groups))

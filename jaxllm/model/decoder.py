@@ -14,10 +14,11 @@ from jaxtyping import Array, Float, Int
 from jaxllm.batch import Forest, Row
 from jaxllm.model.architecture import Architecture
 from jaxllm.model.rope import rotate
-from jaxllm.model.weights import Maker, gathered, parameter
+from jaxllm.model.weights import Maker, fsdp_axis, parameter
 from jaxllm.ops.attention import Attend, Attention
 from jaxllm.ops.attention_cudnn import KERNEL_PRIMITIVE
 from jaxllm.ops.head import Head
+from jaxllm.ops.matmul import matmul, whole
 from jaxllm.ops.visibility import ATTENTION_RESULTS
 from jaxllm.parallel import collectives
 from jaxllm.parallel.mesh import FSDP
@@ -89,7 +90,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "T in"], name: str = "") -> Float[Array, "T out"]:
         """A recomputation policy can keep the product by `name`."""
-        y = jnp.einsum("ti,oi->to", x, gathered(self.matrix, x.dtype))
+        y = matmul(x, self.matrix[...], fsdp_axis(self.matrix))
         if name:
             y = _named(y, name)
         if self.writes_width:
@@ -164,8 +165,8 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "T D"]:
         """The final, normalised state of every token."""
         angles = self.arch.rope.angles(forest.positions)
-        # A window as long as the row hides nothing.
-        windows = [w if w and w < len(tokens) else None for w in self.arch.windows]
+        # A window as long as the longest sequence hides nothing.
+        windows = [w if w and w < how.attention.longest else None for w in self.arch.windows]
         kinds = list(dict.fromkeys(windows))
         attends = [how.attention.over(forest, window) for window in kinds]
 
@@ -181,7 +182,8 @@ class Decoder(nnx.Module):
         return collectives.gather_sequence(self.norm(x))
 
     def head_matrix(self, dtype: jnp.dtype) -> Float[Array, "V D"]:
-        return gathered(self.embedding if self.output is None else self.output, dtype)
+        table = self.embedding if self.output is None else self.output
+        return whole(table[...], fsdp_axis(table), dtype)
 
     def __call__(self, row: Row, how: Execution) -> Head:
         hidden = self.states(row.tokens, row.forest, how)[row.targets.sources]

@@ -17,16 +17,17 @@ class Rope(NamedTuple):
     frequencies: tuple[float, ...]
     gain: float  # multiplies queries and keys
 
-    def angles(self, positions: Int[Array, " T"]) -> Float[Array, "2 T 1 E/2"]:
-        """Cosines and sines, in float32 whatever the compute type."""
-        angles = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32)
+    def angles(self, positions: Int[Array, " T"]) -> Float[Array, "2 T 1 2 E/2"]:
+        """Cosines and sines for both halves of a head, in float32 whatever the compute type."""
+        frequencies = jnp.array(self.frequencies, jnp.float32)
+        angles = positions[:, None, None, None] * jnp.stack([-frequencies, frequencies])
         return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
 
-def rotate(x: Float[Array, "T H E"], angles: Float[Array, "2 T 1 E/2"]) -> Float[Array, "T H E"]:
+def rotate(x: Float[Array, "T H E"], angles: Float[Array, "2 T 1 2 E/2"]) -> Float[Array, "T H E"]:
     cos, sin = angles
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    halves = x.reshape(*x.shape[:2], 2, -1).astype(jnp.float32)
+    return (halves * cos + jnp.flip(halves, 2) * sin).reshape(x.shape).astype(x.dtype)
 
 
 def _llama3(base: Frequencies, p: Mapping[str, Any]) -> tuple[Frequencies, float]:

@@ -10,7 +10,6 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxllm.parallel import collectives
 from jaxllm.parallel.mesh import FSDP, RULES, partition
 
 
@@ -51,10 +50,10 @@ def named_values(model: nnx.Module) -> dict[Weight, Any]:
     return {p.get_metadata("weight"): p.get_value() for p in parameters}
 
 
-def gathered(matrix: nnx.Param, dtype: jnp.dtype) -> Array:
-    """The matrix in the compute type, with its FSDP shards joined."""
+def fsdp_axis(matrix: nnx.Param) -> int:
+    """Counted from the end, so that it holds for one layer of a stack too."""
     axes = [RULES[axis] for axis in matrix.get_metadata("weight").axes]
-    return collectives.gather(matrix[...].astype(dtype), FSDP, axes.index(FSDP) - len(axes))
+    return axes.index(FSDP) - len(axes)
 
 
 def random_weights(mesh: Mesh, dtype: jnp.dtype, seed: int, deviation: float) -> Maker:

@@ -1,1 +1,1 @@
-"""Attention and the output head, on one device's share of a row."""
+"""Attention, matrix products and the output head, on one device's share of a row."""

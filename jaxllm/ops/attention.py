@@ -25,12 +25,13 @@ class Attention(NamedTuple):
 
     backend: str  # xla, cudnn or splash
     block: int  # tile size of the XLA and splash kernels
+    longest: int  # no sequence has more tokens
     interpret: bool = False  # run splash without a TPU
 
     def over(self, forest: Forest, window: int | None) -> Attend:
         """Prepares one row's mask, once for all layers. Outputs at padding are finite."""
         if self.backend == "cudnn":
-            return attention_cudnn.prepare(forest, window)
+            return attention_cudnn.prepare(forest, window, self.longest)
         if self.backend == "splash":
             return attention_splash.prepare(forest, window, self.block, self.interpret)
         return attention_xla.prepare(forest, window, self.block)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jaxtyping import Array, Int
 
-from jaxllm.batch import Forest
+from jaxllm.batch import Forest, round_up
 
 KERNEL_PRIMITIVE = "dot_product_attention_fwd_wrapper"  # for recomputation policies
+_FEW_PATHS = 16  # up to here, one long row costs less than gathering into short ones
 
 
 def supports(device: jax.Device, dtype: jnp.dtype, head_size: int) -> bool:
@@ -48,18 +49,29 @@ _clear_gradient.defvjp(
 )
 
 
-def prepare(forest: Forest, window: int | None) -> Callable[..., Array]:
-    used = forest.path_lengths > 0
-    lengths = jnp.where(used, forest.path_lengths, -1)[None]
-    ends = jnp.where(used, jnp.cumsum(forest.path_lengths), -1)
-    offsets = jnp.pad(ends, (1, 0))[None]
+def _kernel(
+    lengths: Int[Array, " P"], starts: Int[Array, " P+1"], rows: int, span: int, window: int | None
+) -> Callable[..., Array]:
+    """Attends within documents that lie at `starts`, in tokens folded to [rows, span].
 
-    def documents(q: Array, k: Array, v: Array) -> Array:
-        """Past the last document, the output and the gradients hold whatever was in memory."""
+    Outside the documents, the output and the gradients hold whatever was in memory.
+    """
+    per_row = max(2, -(-len(lengths) // rows))
+
+    def folded(x: Array, used: Array, width: int) -> Array:
+        padding = (0, rows * width - len(x))
+        return jnp.pad(jnp.where(used, x, -1), padding, constant_values=-1).reshape(rows, width)
+
+    offsets = folded(starts, jnp.append(True, lengths > 0), per_row + 1)
+    offsets = jnp.where(offsets < 0, -1, offsets - span * jnp.arange(rows)[:, None])
+    lengths = folded(lengths, lengths > 0, per_row)
+
+    def attend(*qkv: Array) -> Array:
+        q, k, v = (x.reshape(rows, span, *x.shape[1:]) for x in qkv)
         return cudnn.dot_product_attention(
-            q[None],
-            k[None],
-            v[None],
+            q,
+            k,
+            v,
             q_seqlen=lengths,
             kv_seqlen=lengths,
             q_offsets=offsets,
@@ -67,18 +79,44 @@ def prepare(forest: Forest, window: int | None) -> Callable[..., Array]:
             scale=q.shape[-1] ** -0.5,
             mask_type=cudnn.MaskType.PADDING_CAUSAL,
             sliding_window_length=window,
-        )[0]
+        ).reshape(qkv[0].shape)
 
-    tokens, paths, firsts = len(forest.ends), forest.path_tokens, forest.first_copies
-    if paths is None or firsts is None:
-        real = (jnp.arange(tokens) < forest.path_lengths.sum())[:, None, None]
-        return lambda *qkv: jnp.where(real, documents(*(_clear_gradient(x, real) for x in qkv)), 0)
+    return attend
 
-    first_only = jnp.where(_take(firsts, paths) == jnp.arange(len(paths)), paths, tokens)
+
+def prepare(forest: Forest, window: int | None, longest: int) -> Callable[..., Array]:
+    """`longest` bounds the length of a path."""
+    tokens, lengths, paths = len(forest.ends), forest.path_lengths, forest.path_tokens
+    starts = jnp.cumulative_sum(lengths, include_initial=True)
+    if paths is None and len(lengths) <= _FEW_PATHS:
+        kernel = _kernel(lengths, starts, 1, tokens, window)
+        real = (jnp.arange(tokens) < starts[-1])[:, None, None]
+        return lambda *qkv: jnp.where(real, kernel(*(_clear_gradient(x, real) for x in qkv)), 0)
+    paths = jnp.arange(tokens) if paths is None else paths
+
+    # The backward kernel clears scratch space for every document at the length of a whole row, so
+    # we fold the tokens into rows that just hold the longest. Documents may cross rows, but each
+    # row lists only so many, and none that starts before it. Longest first, with a gap wherever
+    # they fall behind an even pace, meets that and still fits.
+    rows = max(1, len(paths) // round_up(longest, 64))
+    span = round_up(len(paths) / rows, 64)
+    order = jnp.argsort(-lengths)
+    lengths, sources = lengths[order], starts[order]
+    listed = max(2, -(-len(lengths) // rows)) + 1
+    pace = -(-jnp.arange(len(starts)) * span // listed)
+    starts = jnp.maximum(jnp.cumulative_sum(lengths, include_initial=True), pace)
+    kernel = _kernel(lengths, starts, rows, span, window)
+
+    slots = jnp.arange(rows * span)
+    path = jnp.searchsorted(starts[:-1], slots, side="right", method="compare_all") - 1
+    depth = slots - starts[path]
+    copied = jnp.where(depth < lengths[path], _take(paths, sources[path] + depth), tokens)
+    firsts = jnp.full(tokens, len(slots)).at[copied].min(slots, mode="drop")
+    first_only = jnp.where(_take(firsts, copied) == slots, copied, tokens)
 
     def attend(q: Array, k: Array, v: Array) -> Array:
         # A shared key's gradient is a sum over its copies, which 16 bits would round badly.
-        k, v = (_take(x.astype(jnp.float32), paths).astype(x.dtype) for x in (k, v))
-        return _move(documents(_move(q, paths, firsts), k, v), firsts, first_only)
+        k, v = (_take(x.astype(jnp.float32), copied).astype(x.dtype) for x in (k, v))
+        return _move(kernel(_move(q, copied, firsts), k, v), firsts, first_only)
 
     return attend

@@ -16,14 +16,20 @@ def gather(x: Array, mesh_axis: str, axis: int) -> Array:
     return lax.all_gather(x, mesh_axis, axis=axis % x.ndim, tiled=True)
 
 
+def scatter(x: Array, mesh_axis: str, axis: int) -> Array:
+    """Sums over the mesh axis, and leaves each device its part."""
+    if lax.axis_size(mesh_axis) == 1:
+        return x
+    return lax.psum_scatter(x, mesh_axis, scatter_dimension=axis % x.ndim, tiled=True)
+
+
 def gather_sequence(x: Float[Array, "T/tensor D"]) -> Float[Array, "T D"]:
     """Between blocks, the devices of a tensor group each hold a part of the sequence."""
     return gather(x, TENSOR, 0)
 
 
 def scatter_sequence(x: Float[Array, "T D"]) -> Float[Array, "T/tensor D"]:
-    """Sums partial results over the tensor group, and leaves each device its part."""
-    return x if lax.axis_size(TENSOR) == 1 else lax.psum_scatter(x, TENSOR, tiled=True)
+    return scatter(x, TENSOR, 0)
 
 
 def tensor_sum(x: Array) -> Array:

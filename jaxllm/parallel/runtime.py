@@ -20,7 +20,14 @@ class Platform(NamedTuple):
 
 _COMBINE_BYTES = 256 * 2**20  # about one layer's weights, so that a layer makes one collective
 PLATFORMS = {
-    "cpu": Platform("float32", 2048, 32, 256, 64, {}),
+    "cpu": Platform(
+        "float32",
+        2048,
+        32,
+        256,
+        64,
+        {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    ),
     "tpu": Platform("bfloat16", 8192, 512, 1024, 512, {}),
     "gpu": Platform(
         "bfloat16",

@@ -94,20 +94,21 @@ def make_plan(
     recompute, row_tokens = footprint.plan(mesh.shape, memory, wishes.recompute, least, wanted)
     if row_tokens < wanted:
         shapes = shapes_up_to(row_tokens)
-    kernel = attention.Attention(backend, platform.attention_block)
+    kernel = attention.Attention(backend, platform.attention_block, round_up(largest.tokens, 64))
     return Plan(mesh, Execution(dtype, kernel, recompute, platform.head_chunk), shapes)
 
 
 def check_attention(plan: Plan, archs: Sequence[Architecture]) -> None:
     """Stops the run unless the kernel agrees with the reference on a small forest."""
-    kernel, dtype = plan.how.attention, plan.how.dtype
+    kernel, dtype = plan.how.attention._replace(longest=160), plan.how.dtype
     stem = np.arange(70)
     branches = [
         np.append(stem[:n], np.full(m, -m)) for n, m in ((70, 90), (70, 3), (20, 40), (0, 9))
     ]
     sequences = [TokenSequence(ids, np.ones(len(ids), bool)) for ids in branches]
     size = round_up(384, kernel.block)
-    row = lay_out(sequences, Shape(size, size if plan.shapes[-1].gathered else 0, 8, size))
+    gathered = size if plan.shapes[-1].gathered else 0
+    row = lay_out(sequences, Shape(size, gathered, max(8, plan.shapes[-1].paths), size))
     tokens = int(row.targets.sources.max()) + 1
     tensor = plan.mesh.shape[TENSOR]
     cases = {

@@ -1,0 +1,41 @@
+# Each target sets up what it needs. PYTHON and EXTRAS override what is detected.
+PYTHON ?= $(shell for p in python3.12 python3.13 python3.14 python3; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
+EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+PEER_PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo $(PYTHON))
+
+.PHONY: demo test lint setup compile-check peer reference
+
+demo: setup
+	.venv/bin/python -m jaxllm.train --config=configs/distill.py
+
+test: setup
+	.venv/bin/python -m pytest -q -n 2
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+setup: .venv/installed
+
+compile-check: .venv-cuda/installed
+	.venv-cuda/bin/python -m benchmarks.compile_check
+
+peer: .venv-peer/installed
+
+reference: peer
+	.venv-peer/bin/python tests/reference/make.py
+
+.venv-cuda/installed: EXTRAS = cuda
+.venv/installed .venv-cuda/installed: pyproject.toml requirements.txt
+	@test -n "$(PYTHON)" || { echo "jaxllm needs Python 3.12 or later on the PATH." >&2; exit 1; }
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q uv
+	$(@D)/bin/uv pip install -q --compile-bytecode -p $(@D) -c requirements.txt -e '.[$(EXTRAS)]'
+	touch $@
+
+.venv-peer/installed: benchmarks/requirements.txt
+	$(PEER_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -r $<
+	touch $@

@@ -1,0 +1,101 @@
+"""What can be said of the GPU and TPU paths without one: they lower, with the right calls in them.
+
+`make compile-check` goes on to compile full-size steps for H100s.
+"""
+
+import re
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxllm.batch import Shape
+from jaxllm.errors import UserError
+from jaxllm.ops.attention import Attention, best_backend
+from jaxllm.ops.attention_cudnn import cudnn
+from jaxllm.parallel.mesh import make_mesh
+from tests.support import edit_json
+
+MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "model.dtype": "bfloat16"}
+
+
+def lowered(work, platform, backend, recompute="none"):
+    edit_json(work.model("llama3") / "config.json", head_dim=128, vocab_size=1000)
+    job = work.job(MESH | {"teacher.path": work.model("llama3")})
+    plan = job.plan(jax.devices(), 2**34)
+    how = plan.how._replace(attention=Attention(backend, 512, 256), recompute=recompute)
+    traces = job.programs(plan._replace(how=how)).trace([Shape(1024, 1536, 8, 768)], False)
+    with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
+        return {
+            name: traced.lower(lowering_platforms=(platform,)).as_text()
+            for (name, _), traced in traces
+        }
+
+
+@pytest.mark.parametrize(("recompute", "forwards"), [("none", 1), ("all", 2)])
+def test_the_gpu_path_lowers_with_cudnn(work, monkeypatch, recompute, forwards):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91900)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+    step = lowered(work, "cuda", "cudnn", recompute)["accumulate"]
+    assert step.count("__cudnn$fmhaSoftmaxBackward") == 1
+    assert step.count("__cudnn$fmhaSoftmax") == 1 + forwards
+    # Logits have one chunk of 256 targets, and half of the vocabulary.
+    rows = {int(size) for size in re.findall(r"tensor<(\d+)x(?:500|1000)x", step)}
+    assert max(rows) == 256
+
+
+def test_the_tpu_path_lowers_with_splash(work):
+    programs = lowered(work, "tpu", "splash")
+    kernels = {
+        name: set(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text))
+        for name, text in programs.items()
+    }
+    assert kernels == {"observe": {"fwd"}, "accumulate": {"fwd", "dq", "dkv"}, "apply": set()}
+
+
+def test_replicas_exchange_nothing_until_the_update_ends(work):
+    job = work.job({"mesh.data": 8})
+    plan = job.plan(jax.devices(), 2**34)
+    programs = job.programs(plan)
+    programs.compile(plan.shapes[-1:], evaluate=False)
+    for (name, _), program in programs.compiled.items():
+        collectives = re.findall(r" (all-[\w-]+|reduce-scatter)\(", program.as_text())
+        assert set(collectives) == ({"all-reduce"} if name == "apply" else set())
+
+
+def test_each_device_gets_its_back_end():
+    def backend(platform, kind, capability="", dtype="bfloat16"):
+        device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
+        return best_backend(device, jnp.dtype(dtype), 128)
+
+    assert backend("gpu", "NVIDIA H100", "9.0") == "cudnn"
+    assert backend("gpu", "NVIDIA H100", "9.0", "float32") == "xla"
+    assert backend("gpu", "NVIDIA A100", "8.0") == "xla"
+    assert backend("tpu", "TPU v6 lite") == "splash"
+
+
+@pytest.mark.parametrize(
+    ("asked", "wanted_fsdp", "expected"),
+    [
+        ((0, 0, 1), 1, (8, 1, 1)),
+        ((0, 0, 2), 2, (2, 2, 2)),
+        ((0, 0, 1), 100, (2, 4, 1)),  # the width allows no more
+        ((2, 0, 1), 1, (2, 4, 1)),
+        ((1, 2, 1), 1, (4, 2, 1)),
+    ],
+)
+def test_spare_devices_go_to_fsdp_as_memory_needs_and_then_to_data(asked, wanted_fsdp, expected):
+    sizes = dict(zip(("data", "fsdp", "tensor"), asked, strict=True))
+    mesh = make_mesh(jax.devices(), sizes, {"the width": ("width", 12)}, wanted_fsdp)
+    assert tuple(mesh.shape.values()) == expected
+
+
+def test_less_memory_gives_more_recomputation_and_then_an_error(work):
+    job = work.job()
+    plans = [job.plan(jax.devices()[:1], size) for size in range(10**7, 4 * 10**6, -250_000)]
+    policies = list(dict.fromkeys(plan.how.recompute for plan in plans))
+    assert policies == ["none", "mlp", "matmuls", "all"]
+    assert plans[-1].shapes[-1].tokens < plans[0].shapes[-1].tokens
+    with pytest.raises(UserError, match="Use more devices"):
+        job.plan(jax.devices()[:1], 100_000)
