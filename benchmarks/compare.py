@@ -6,13 +6,14 @@ Flags that it does not know go to jaxllm. Each side runs in a process of its own
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ VARIANTS = {
 SAME_LOSS = ("--config.distill.top_k=0", "--config.distill.weight=1.0")
 _QUIET = {
     "TRL_EXPERIMENTAL_SILENCE": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
     "PYTHONWARNINGS": "ignore",
 }
 
@@ -40,33 +42,54 @@ def peer_python() -> str:
 
 
 def run_ours(flags: Sequence[str], updates: int, out: Path) -> dict[str, Any]:
+    """Starts with empty caches."""
     command = [sys.executable, "-m", "benchmarks.ours", f"--updates={updates}", f"--out={out}"]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": path}
-    subprocess.run([*command, *flags, "--config.data.eval="], check=True, env=env)
+    with tempfile.TemporaryDirectory() as cache:
+        fixed = ["--config.data.eval=", f"--config.cache_dir={cache}"]
+        subprocess.run(
+            [*command, *flags, *fixed], check=True, env=os.environ | {"PYTHONPATH": path}
+        )
     return json.loads(out.read_text())
 
 
-def compare(flags: Sequence[str], updates: int, variants: Sequence[str] = ()) -> Results:
+def time_ours(flags: Sequence[str], updates: int, job: Path) -> Results:
+    """The row named "jaxllm" does the same work as the peer."""
+    ours = run_ours(flags, updates, job)
+    cached = {"jaxllm, cached": ours | {"prepass": 0}} if ours["prepass"] else {}
+    if "distill" not in ours["config"]:
+        return {"jaxllm": ours} | cached
+    return {"jaxllm": run_ours([*flags, *SAME_LOSS], updates, job), "jaxllm, top k": ours} | cached
+
+
+def compare(
+    cases: Mapping[str, Sequence[str]], updates: int, variants: Sequence[str] = ()
+) -> dict[str, Results]:
+    """`cases` gives jaxllm's flags by name."""
     with tempfile.TemporaryDirectory() as scratch:
-        job = Path(scratch, "job.json")
-        results = {"jaxllm, recipe's loss": run_ours(flags, updates, job)}
-        results["jaxllm"] = ours = run_ours([*flags, *SAME_LOSS], updates, job)
-        on_cpu = ours["device"] == "cpu"
-        variants = variants or VARIANTS["cpu" if on_cpu else "gpu"]
-        # A process reports one peak of host memory, so on a CPU each variant gets its own.
-        for group in [[variant] for variant in variants] if on_cpu else [variants]:
-            command = [peer_python(), str(ROOT / "benchmarks/peer.py"), str(job), *group]
+        jobs = {name: Path(scratch, f"{number}.json") for number, name in enumerate(cases)}
+        results = {name: time_ours(flags, updates, jobs[name]) for name, flags in cases.items()}
+        on_cpu = next(iter(results.values()))["jaxllm"]["device"] == "cpu"
+        files = {
+            (name, variant): job.with_suffix(f".{variant}")
+            for variant in variants or VARIANTS["cpu" if on_cpu else "gpu"]
+            for name, job in jobs.items()
+        }
+        # A process reports one peak of host memory, so on a CPU each run gets its own.
+        for group in itertools.batched(files.values(), 1 if on_cpu else len(files)):
+            command = [peer_python(), ROOT / "benchmarks/peer.py", *group]
             subprocess.run(command, check=False, env=os.environ | _QUIET)
-        for variant in variants:
-            file = job.with_suffix(f".{variant}")
+        for (name, variant), file in files.items():
+            owner = "TRL" if variant in ("default", "tuned") else "PyTorch"
             result = json.loads(file.read_text()) if file.exists() else {"failed": "see above"}
-            results[f"TRL {variant}"] = result
+            results[name][f"{owner} {variant}"] = result
     return results
 
 
 def seconds(result: dict[str, Any]) -> float:
-    return statistics.mean(result["seconds"][WARM_UP:])
+    """For each update, with its share of a frozen model's pass beforehand."""
+    each = result["seconds"]
+    return statistics.mean(each[WARM_UP:]) + result.get("prepass", 0) / len(each)
 
 
 def table(results: Results) -> str:
@@ -82,8 +105,9 @@ def table(results: Results) -> str:
             continue
         each = seconds(result)
         flops = [line["mfu"] * line["step_seconds"] for line in result.get("lines", [])[WARM_UP:]]
-        mfu = f"{statistics.mean(flops) / each:.0%}" if flops else ""
-        start_up = result["start_up"] + max(0, sum(result["seconds"][:WARM_UP]) - WARM_UP * each)
+        steady = statistics.mean(result["seconds"][WARM_UP:])
+        mfu = f"{statistics.mean(flops) / steady:.0%}" if flops and not result["prepass"] else ""
+        start_up = result["start_up"] + max(0, sum(result["seconds"][:WARM_UP]) - WARM_UP * steady)
         lines.append(
             f"{name:22}{each:8.3f}{len(ours['batches'][0]) / each:12.2f}"
             f"{each / seconds(ours):10.2f}x{mfu:>6}{result['peak_bytes'] / 2**30:10.1f}"
@@ -97,7 +121,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--variants", nargs="+", default=(), help="see peer.py")
     own, flags = parser.parse_known_args()
-    print(table(compare(flags, own.updates, own.variants)))
+    print(table(compare({"": flags}, own.updates, own.variants)[""]))
 
 
 if __name__ == "__main__":

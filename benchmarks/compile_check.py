@@ -62,11 +62,13 @@ _TARGET = (
 def compile_for_h100s(flags: list[str], count: int) -> tuple[Plan, Programs]:
     layout = f"1x{math.ceil(count / 8)}x{min(count, 8)}"
     target = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology=layout)
-    job = Job(cli.parse(argparse.ArgumentParser(), flags)[0])
-    plan = job.plan(target.devices, USABLE_BYTES)
+    job = Job(cli.parse(argparse.ArgumentParser(), flags)[0], target.devices)
+    plan = job.plan(cached=False, device_bytes=USABLE_BYTES)
     programs = job.programs(plan)
     with mock.patch.object(cudnn, "check_compute_capability", return_value=True):
-        programs.compile(plan.shapes[-1:], evaluate=False, platform="cuda")
+        programs.compile(
+            plan.shapes[-1:], observe=job.frozen is not None, evaluate=False, platform="cuda"
+        )
     return plan, programs
 
 
@@ -86,7 +88,7 @@ def problems(plan: Plan, programs: Programs) -> list[str]:
     print(f"  {plan}\n  peak {peak / 1e9:.1f} GB a device")
     if peak > USABLE_BYTES:
         found.append("it does not fit")
-    archs = programs.state.model.arch, programs.frozen.arch
+    archs = plan.models.all
     vocabularies = {arch.vocabulary // n for arch in archs for n in (1, plan.mesh.shape["tensor"])}
     widths = {arch.width // n for arch in archs for n in (1, plan.mesh.shape["fsdp"])}
     for (name, _), program in programs.compiled.items():

@@ -1,6 +1,6 @@
 """Checks and times jaxllm on one GPU, with no network, on random weights of real shapes.
 
-    python -m benchmarks.gpu_check [--data gsm8k/train.jsonl --tokenizer FOLDER]
+    python -m benchmarks.gpu_check [--data FILE --pairs FILE --tokenizer FOLDER]
     python -m benchmarks.gpu_check --tiny      # a rehearsal on a CPU
 
 1. The fast kernels against their references.
@@ -33,6 +33,8 @@ from jaxllm.batch import Shape, TokenSequence
 from jaxllm.data.rows import lay_out
 from jaxllm.ops import attention, head
 from jaxllm.parallel.runtime import PLATFORMS
+
+RECIPES = ("distill", "dpo", "sft")
 
 type Check = tuple[str, float, float]  # what, the error, and the most that it may be
 
@@ -86,6 +88,15 @@ def precision_checks(flags: list[str], root: Path) -> list[Check]:
     return checks
 
 
+def show(checks: list[Check]) -> bool:
+    for name, error, limit in checks:
+        print(
+            f"{'ok  ' if error <= limit else 'FAIL'} {name}: {error:.2g} (limit {limit:g})",
+            flush=True,
+        )
+    return all(error <= limit for _, error, limit in checks)
+
+
 def share_the_gpu() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
@@ -94,6 +105,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--data", type=Path, default=settings.SAMPLES / "math_train.jsonl")
+    parser.add_argument("--pairs", type=Path, default=settings.SAMPLES / "math_pairs_train.jsonl")
+    parser.add_argument("--cases", nargs="+", default=RECIPES, choices=RECIPES)
     parser.add_argument("--tokenizer", type=Path, default=TINY_TOKENIZER)
     parser.add_argument("--variants", nargs="+", default=(), help="of TRL; see peer.py")
     parser.add_argument("--out", type=Path, help="a file for all the figures, as JSON")
@@ -113,17 +126,17 @@ def main() -> None:
             "teacher": (teacher, {"vocab_size": CONFIGS[student]["vocab_size"]}),
         }
 
-        def flags(student: str, teacher: str) -> list[str]:
+        def flags(recipe: str, student: str, teacher: str) -> list[str]:
             chosen = {
                 "model.path": root / student,
-                "teacher.path": root / teacher,
-                "data.train": options.data.resolve(),
+                "data.train": (options.pairs if recipe == "dpo" else options.data).resolve(),
+                "data.eval": "",
                 "cache_dir": root / "cache",
-                "train.batch_size": 4 if options.tiny else 32,
+                "train.batch_size": 4 if options.tiny else 64 if recipe == "sft" else 32,
                 "train.steps": 233,  # an epoch of GSM8K: shapes are chosen for the whole run
-                "optimizer.learning_rate": 2e-5,
-            }
-            return ["--config=distill", *(f"--config.{k}={v}" for k, v in chosen.items())]
+                "optimizer.learning_rate": 1e-6 if recipe == "dpo" else 2e-5,
+            } | ({"teacher.path": root / teacher} if recipe == "distill" else {})
+            return [f"--config={recipe}", *(f"--config.{k}={v}" for k, v in chosen.items())]
 
         # This process leaves the GPU alone, so that each timed one has all of it.
         spawn = multiprocessing.get_context("spawn")
@@ -135,26 +148,36 @@ def main() -> None:
             ]
             for job in written[:2]:
                 job.result()
-            checks = precision_checks(flags("small", "small-teacher"), root) + kernels.result()
+            checks = (
+                precision_checks(flags("distill", "small", "small-teacher"), root)
+                + kernels.result()
+            )
             for job in written[2:]:
                 job.result()
 
-        results = compare.compare(
-            flags("student", "teacher"), 3 if options.tiny else 22, options.variants
-        )
+        passed = show(checks)
+        cases = {recipe: flags(recipe, "student", "teacher") for recipe in options.cases}
+        results = compare.compare(cases, 3 if options.tiny else 14, options.variants)
 
-    ours = np.array(results["jaxllm"]["losses"])
-    for name, result in results.items():
-        if name.startswith("TRL"):
-            error = np.abs(ours / result.get("losses", np.nan) - 1).max()
-            checks.append((f"every update's loss against {name}", error, 2e-2))
-    for name, error, limit in checks:
-        print(f"{'ok  ' if error <= limit else 'FAIL'} {name}: {error:.2g} (limit {limit:g})")
-    print(f"\nDistillation, {teacher} into {student}\n{compare.table(results)}")
+    for recipe, rows in results.items():
+        sizes = f"{teacher} into {student}" if recipe == "distill" else student
+        print(f"\n{recipe}, {sizes}\n{compare.table(rows)}")
+        ours = np.array(rows["jaxllm"]["losses"])
+        passed &= show(
+            [
+                (
+                    f"every loss against {name}",
+                    np.abs(ours / row.get("losses", np.nan) - 1).max(),
+                    2e-2,
+                )
+                for name, row in rows.items()
+                if not name.startswith("jaxllm")
+            ]
+        )
     print(f"\nTook {time.perf_counter() - began:.0f} s.")
     if options.out:
         options.out.write_text(json.dumps(results))
-    sys.exit(not all(error <= limit for _, error, limit in checks))
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """The jaxllm side of `compare.py`: times a run's first updates, and writes down their batches."""
 
 import argparse
-import itertools
 import json
 import resource
+import sys
 import time
 from pathlib import Path
 
@@ -20,14 +20,14 @@ def main() -> None:
         import jax
 
         from jaxllm.job import Job
-        from jaxllm.training.memory import device_bytes
 
-        job, device = Job(config), jax.devices()[0]
-        plan = job.plan([device], device_bytes(device))  # for the whole run, not for these updates
+        job, device, reported = Job(config, jax.devices()[:1]), jax.devices()[0], {}
         job.open_weights()
-        loop, state = job.start(plan)
-        start_up = time.perf_counter() - began
-        lines = [line for _, line in itertools.islice(loop.updates(state, 0), flags.updates)]
+        # Shapes are chosen for the whole run, but a frozen model sees only the timed updates.
+        loop, state = job.start(None, flags.updates, reported.update)
+        prepass = reported.get("prepass_seconds", 0)
+        start_up = time.perf_counter() - began - prepass
+        lines = [line for _, line in loop.updates(state, 0, flags.updates)]
 
     def tokens(number: int) -> dict[str, list[int]]:
         ids, is_target = job.corpus.sequence(number)
@@ -36,8 +36,9 @@ def main() -> None:
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result = {
         "device": device.device_kind,
-        "plan": str(plan),
+        "plan": str(loop.plan),
         "start_up": start_up,
+        "prepass": prepass,
         "seconds": [line["step_seconds"] for line in lines],
         "losses": [line["loss"] for line in lines],
         "lines": lines,
@@ -48,6 +49,7 @@ def main() -> None:
             for step in range(len(lines))
         ],
     }
+    print(f"{prepass=:.2f}", [round(x, 3) for x in result["seconds"]], file=sys.stderr)
     flags.out.write_text(json.dumps(result))
 
 

@@ -3,14 +3,13 @@
 It runs in the PyTorch environment, and imports nothing from jaxllm. The variants are:
 
     default    TRL's own defaults: padded micro-batches of 8, and recomputation.
-    tuned      The fastest that settings alone give: no recomputation and the least padding. That
-               is one example a micro-batch on a CPU. On a GPU it is micro-batches of 8 examples
-               of like length, with torch.compile on every layer and on the loss.
-    packed     Beyond what the settings offer: one row without padding, attention by document
-               (FlashAttention on a GPU), and logits for the targets alone.
+    tuned      The fastest that settings give: no recomputation and the least padding. That is one
+               example a micro-batch on a CPU. On a GPU it is micro-batches of like length, with
+               torch.compile on every layer.
+    packed     Our own loop for PyTorch, which goes beyond TRL: see packed_peer.py.
     compiled   `packed`, with torch.compile on every layer and on the loss.
-    liger      `packed`, with Liger's kernels and TRL's own fused loss. It patches transformers
-               for good, so it goes last.
+    liger      `packed`, with Liger's kernels and fused losses. It patches transformers for good,
+               so it goes last.
 
 All keep float32 weights and use fused AdamW. On a GPU they compute in bfloat16.
 """
@@ -21,6 +20,7 @@ import itertools
 import json
 import math
 import resource
+import sys
 import tempfile
 import time
 import traceback
@@ -29,91 +29,25 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from packed_peer import DEVICE, GPU, PackedTrainer
 from transformers import (
-    AttentionInterface,
     AutoModelForCausalLM,
     AutoTokenizer,
     PrinterCallback,
     TrainerCallback,
+    TrainingArguments,
 )
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.gkd import GKDConfig, GKDTrainer, gkd_trainer
-from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
 PACKED = ("packed", "compiled", "liger")
+# The largest micro-batches that fit an H100 without recomputation, at the sizes of gpu_check.py.
+TUNED_MICRO_BATCH = {"distill": 8, "dpo": 16, "sft": 32}
+
 # So that all layers share one compilation, and none falls back to eager mode.
 torch._dynamo.config.allow_unspec_int_on_nn_module = True
 torch._dynamo.config.fail_on_recompile_limit_hit = True
 torch._dynamo.config.recompile_limit = 32
-
-
-def attend_by_document(
-    module: Any, q: Any, k: Any, v: Any, mask: Any, *, starts: Any, longest: int, **_: Any
-) -> tuple[torch.Tensor, None]:
-    if GPU:
-        q, k, v = (x[0].transpose(0, 1).bfloat16() for x in (q, k, v))
-        flash = torch.ops.aten._flash_attention_forward
-        return flash(q, k, v, starts, starts, longest, longest, 0.0, True, False)[0][None], None
-    documents = zip(*(x.split(starts.diff().tolist(), dim=2) for x in (q, k, v)), strict=True)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    parts = [attend(*qkv, is_causal=True, enable_gqa=True) for qkv in documents]
-    return torch.cat(parts, dim=2).transpose(1, 2), None
-
-
-AttentionInterface.register("by_document", attend_by_document)
-
-
-def one_row(examples: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
-    lengths = [len(example["input_ids"]) for example in examples]
-    ids, is_target = (
-        torch.tensor([[x for example in examples for x in example[key]]])
-        for key in ("input_ids", "completion_mask")
-    )
-    return {
-        "input_ids": ids,
-        "labels": ids.masked_fill(is_target == 0, -100),
-        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-        "starts": torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
-    }
-
-
-def plain_loss(student: Any, teacher: Any, student_head: Any, teacher_head: Any) -> torch.Tensor:
-    logits = student @ student_head.T, teacher @ teacher_head.T
-    return GKDTrainer.generalized_jsd_loss(*logits, beta=0, reduction="sum") / len(student)
-
-
-def fused_loss(student: Any, teacher: Any, *heads: Any) -> torch.Tensor:
-    mask = student.new_ones(1, len(student))
-    return _chunked_divergence_loss(student[None], teacher[None], *heads, mask, beta=0.0)[0]
-
-
-LOSSES = {
-    "packed": plain_loss,
-    "compiled": torch.compile(plain_loss, dynamic=True),
-    "liger": fused_loss,
-}
-
-
-class PackedDistillation(GKDTrainer):
-    longest: int
-    variant: str
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> torch.Tensor:
-        used = (inputs["labels"][0, 1:] != -100).nonzero()[:, 0]
-        given = {key: inputs[key] for key in ("input_ids", "position_ids", "starts")}
-
-        def states(owner: Any) -> torch.Tensor:
-            out = owner.model(**given, longest=self.longest, use_cache=False)
-            return out.last_hidden_state[0, used]
-
-        with torch.no_grad():
-            taught = states(self.teacher_model)
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
-            heads = model.lm_head.weight, self.teacher_model.lm_head.weight
-            return LOSSES[self.variant](states(model), taught, *heads)
 
 
 class Clock(TrainerCallback):
@@ -128,10 +62,17 @@ class Clock(TrainerCallback):
     on_train_begin = on_step_end
 
 
-def load(path: str, variant: str, dtype: torch.dtype) -> Any:
-    kernel = "by_document" if variant in PACKED else "sdpa"
+class TokenisedDPO(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
+        return dataset
+
+
+def load(path: str, variant: str, frozen: bool = False) -> Any:
     model = AutoModelForCausalLM.from_pretrained(
-        path, dtype=dtype, attn_implementation=kernel, device_map=DEVICE
+        path,
+        dtype=torch.bfloat16 if frozen and GPU else torch.float32,
+        attn_implementation="by_document" if variant in PACKED else "sdpa",
+        device_map=DEVICE,
     )
     model.config.use_cache &= variant == "default"
     if variant == "compiled" or (variant == "tuned" and GPU):
@@ -144,13 +85,27 @@ def load(path: str, variant: str, dtype: torch.dtype) -> Any:
     return model
 
 
-def train(job: dict[str, Any], variant: str, scratch: str) -> dict[str, Any]:
-    began = time.perf_counter()
+def as_pair(example: list[dict[str, list[int]]]) -> dict[str, list[int]]:
+    start = example[0]["completion_mask"].index(1)
+    chosen, rejected = (side["input_ids"] for side in example)
+    return {
+        "prompt_ids": chosen[:start],
+        "chosen_ids": chosen[start:],
+        "rejected_ids": rejected[start:],
+    }
+
+
+def make_trainer(job: dict[str, Any], variant: str, scratch: str) -> Any:
     config, batches = job["config"], job["batches"]
+    kind = next((name for name in ("distill", "dpo") if name in config), "sft")
     optimizer, size = config["optimizer"], len(batches[0])
-    micro = math.gcd(size, {"default": 8, "tuned": 8 if GPU else 1}.get(variant, size))
+    micro = {"default": 8, "tuned": TUNED_MICRO_BATCH[kind] if GPU else 1}.get(variant, size)
+    micro = math.gcd(size, micro)
     if variant == "tuned":
-        batches = [sorted(batch, key=lambda x: len(x[0]["input_ids"])) for batch in batches]
+        batches = [
+            sorted(batch, key=lambda x: max(len(s["input_ids"]) for s in x)) for batch in batches
+        ]
+    examples = [example for batch in batches for example in batch]
     options = {
         "output_dir": scratch,
         "max_steps": len(batches),
@@ -163,7 +118,6 @@ def train(job: dict[str, Any], variant: str, scratch: str) -> dict[str, Any]:
         "adam_beta2": optimizer["b2"],
         "adam_epsilon": optimizer["eps"],
         "max_grad_norm": optimizer["clip_norm"],
-        "max_length": config["data"]["max_length"],
         "bf16": GPU,
         "use_cpu": not GPU,
         "logging_steps": 1,
@@ -173,26 +127,44 @@ def train(job: dict[str, Any], variant: str, scratch: str) -> dict[str, Any]:
     }
     if variant != "default":
         options["gradient_checkpointing"] = False
-    rows = [{"prompt": "", **example[0]} for batch in batches for example in batch]
-    clock = Clock()
-    trainer = (PackedDistillation if variant in PACKED else GKDTrainer)(
-        model=load(config["model"]["path"], variant, torch.float32),
-        teacher_model=load(
-            config["teacher"]["path"], variant, torch.bfloat16 if GPU else torch.float32
-        ),
-        args=GKDConfig(lmbda=0.0, beta=0.0, **options),  # on the data set's answers; forward KL
-        train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(config["model"]["path"]),
-        data_collator=one_row if variant in PACKED else None,
-        callbacks=[clock],
+    path = config["model"]["path"]
+    model = load(path, variant)
+    frozen = (
+        None
+        if kind == "sft"
+        else load(config.get("teacher", config["model"])["path"], variant, True)
     )
-    trainer.longest = max(len(row["input_ids"]) for row in rows)
-    trainer.variant = variant
+    if variant in PACKED:
+        arguments = TrainingArguments(remove_unused_columns=False, **options)
+        return PackedTrainer(model, frozen, arguments, examples, config, variant)
+
+    options["max_length"] = config["data"]["max_length"]
+    rows = [as_pair(e) if kind == "dpo" else {"prompt": "", **e[0]} for e in examples]
+    common = {
+        "train_dataset": Dataset.from_list(rows),
+        "processing_class": AutoTokenizer.from_pretrained(path),
+    }
+    if kind == "dpo":
+        return TokenisedDPO(
+            model, frozen, DPOConfig(beta=config["dpo"]["beta"], **options), **common
+        )
+    if kind == "sft":
+        return SFTTrainer(model, SFTConfig(completion_only_loss=True, **options), **common)
+    # On the data set's own answers, with forward KL.
+    trainer = GKDTrainer(model, frozen, GKDConfig(lmbda=0.0, beta=0.0, **options), **common)
     if variant == "tuned" and GPU:
         trainer.generalized_jsd_loss = torch.compile(trainer.generalized_jsd_loss, dynamic=True)
         gkd_trainer.empty_cache = lambda: None  # TRL would free its GPU memory at every step
-    trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    return trainer
+
+
+def train(job: dict[str, Any], variant: str) -> dict[str, Any]:
+    began, clock = time.perf_counter(), Clock()
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = make_trainer(job, variant, scratch)
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(clock)
+        trainer.train()
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
         "start_up": clock.times[0] - began,
@@ -204,17 +176,17 @@ def train(job: dict[str, Any], variant: str, scratch: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", type=Path, help="what ours.py wrote; results go beside it")
-    parser.add_argument("variants", nargs="+")
-    flags = parser.parse_args()
-    for variant in flags.variants:
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                result = train(json.loads(flags.job.read_text()), variant, scratch)
-            except Exception as error:  # such as running out of memory; the others still count
-                traceback.print_exc()
-                result = {"failed": type(error).__name__}
-        flags.job.with_suffix(f".{variant}").write_text(json.dumps(result))
+    parser.add_argument(
+        "results", type=Path, nargs="+", help="JOB.VARIANT, beside ours.py's JOB.json"
+    )
+    for file in parser.parse_args().results:
+        try:
+            result = train(json.loads(file.with_suffix(".json").read_text()), file.suffix[1:])
+        except Exception as error:  # such as running out of memory; the others still count
+            traceback.print_exc()
+            result = {"failed": type(error).__name__}
+        file.write_text(json.dumps(result))
+        print(file.name, [round(x, 3) for x in result.get("seconds", [])], file=sys.stderr)
         torch.compiler.reset()
         gc.collect()
         if GPU:

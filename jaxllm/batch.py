@@ -45,7 +45,7 @@ class Targets(NamedTuple):
     sources: Int[Array, " N"]  # index of the predicting token
     tokens: Int[Array, " N"]
     weights: Float[Array, " N"]
-    groups: Int[Array, " N"]  # the sequence's number within the row
+    groups: Int[Array, " N"]  # the sequence's number in the row; a pair has 2i and 2i + 1
 
 
 class Row(NamedTuple):
@@ -61,6 +61,7 @@ class Totals(NamedTuple):
 
     examples: Float[Array, ""]
     targets: Float[Array, ""]
+    first_targets: Float[Array, ""]  # of each example's first sequence: the chosen answers
 
 
 class TokenSequence(NamedTuple):

@@ -90,6 +90,7 @@ class _BesideBar(logging.Handler):
 def command() -> Iterator[None]:
     """Sends progress to standard error, and turns a user's mistake into a short message."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would ask for PyTorch
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it goes on to raise
     log = logging.getLogger("jaxllm")
     log.handlers, log.propagate = [_BesideBar()], False
     log.setLevel(logging.INFO)

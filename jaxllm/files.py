@@ -48,3 +48,9 @@ def file_digest(path: Path, cache_dir: Path) -> str:
         with path.open("rb") as file:
             write_text(memo, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
     return memo.read_text()
+
+
+def source_digest(*packages: str) -> str:
+    """Of our own code. As part of a cache's key, it keeps an upgrade from meeting stale entries."""
+    files = [file for name in packages for file in Path(__file__).parent.glob(f"{name}/*.py")]
+    return digest_of([file.read_text("utf-8") for file in sorted(files)])

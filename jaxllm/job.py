@@ -1,153 +1,104 @@
-"""Turns a config into the parts of a run. Nothing below this file sees the whole config."""
+"""Turns a config into a run. Nothing below this file and `inputs` sees the whole config."""
 
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from jaxllm import settings
 from jaxllm.batch import Shape
-from jaxllm.data.chat import RAW
-from jaxllm.data.corpus import Corpus
-from jaxllm.data.loader import training_order
-from jaxllm.data.prepare import Encoder, Rules, prepare
+from jaxllm.data.loader import evaluation_order
 from jaxllm.errors import UserError, choose
-from jaxllm.files import digest_of
+from jaxllm.files import digest_of, new_folder, source_digest
+from jaxllm.inputs import Inputs
 from jaxllm.model import export, hub
 from jaxllm.model.pretrained import Pretrained
-from jaxllm.objectives.distill import Distill
 from jaxllm.parallel import runtime
 from jaxllm.training import memory, run_dir
 from jaxllm.training.checkpoints import Checkpoints
+from jaxllm.training.frozen import Backlog, FrozenCache
 from jaxllm.training.loop import Loop
 from jaxllm.training.metrics import Metrics, start_wandb
 from jaxllm.training.optimizer import Optimizer, State
-from jaxllm.training.plan import Plan, Wishes, check_attention, make_plan
+from jaxllm.training.plan import Plan, Wishes, check_attention, compute_type, make_plan
 from jaxllm.training.step import Programs
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_UPDATES, _SAMPLED_EXAMPLES = 256, 16384  # at most, for choosing micro-batch shapes
 # Settings that decide the result. The data and the models count by their contents.
-_DECISIVE = ("objective", "seed", "distill.", "optimizer.", "train.batch_size", "data.shuffle")
+_DECISIVE = ("seed", "distill.", "dpo.", "optimizer.", "train.batch_size", "data.shuffle")
 
 
-def _overrides(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(overrides := json.loads(text or "{}"), dict):
-            return overrides
-    raise UserError("""model.overrides must be a JSON object, such as '{"rope_theta": 1e6}'.""")
-
-
-class Job:
-    """Creating one checks the settings and the models' configs. The rest happens on demand."""
-
-    def __init__(self, config: ConfigDict) -> None:
-        self.config = config
-        self.run_dir = Path(config.run_dir).expanduser()
-        self.cache_dir = Path(config.cache_dir).expanduser()
-        runtime.configure(self.cache_dir)
-        self.optimizer = Optimizer(**config.optimizer)
+class Job(Inputs):
+    def __init__(self, config: ConfigDict, devices: Sequence[jax.Device] = ()) -> None:
+        runtime.configure(Path(config.cache_dir).expanduser())
+        options = dict(config.optimizer)
+        self._carry = options.pop("state")
+        choose("optimizer.state", self._carry, dict.fromkeys(("fresh", "carry", "auto")))
+        self.optimizer = Optimizer(**options)
         self.export_dtype = choose("export.dtype", config.export.dtype, export.DTYPES)
-        self.model = Pretrained(config.model.path, "model.path", _overrides(config.model.overrides))
-        self.frozen = Pretrained(config.teacher.path, "teacher.path")
-        self.vocabulary = min(self.model.arch.vocabulary, self.frozen.arch.vocabulary)
-        options = {key: value for key, value in config.distill.items() if key != "on_prompt"}
-        self.objective = Distill(self.vocabulary, **options)
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        tokenizer = hub.load_tokenizer(self.model.folder)
-        hub.require_same_tokens(tokenizer, hub.load_tokenizer(self.frozen.folder))
-        template = self.config.data.template
-        if template and template != RAW:
-            tokenizer.chat_template = hub.read_template(template)
-        if not (template or tokenizer.chat_template):
-            raise UserError(
-                f"{self.config.model.path} has no chat template. Set data.template to a Jinja file "
-                f"or a model that has one, or to {RAW} to join prompts and answers as they are."
-            )
-        return tokenizer
-
-    @functools.cached_property
-    def encoder(self) -> Encoder:
-        data = self.config.data
-        rules = Rules(
-            data.prompt,
-            data.response,
-            data.filter,
-            data.max_length,
-            raw=data.template == RAW,
-            on_prompt=self.config.distill.on_prompt,
-        )
-        return Encoder(self.tokenizer, rules)
-
-    def _corpus(self, part: str) -> Corpus:
-        corpus = prepare(self.config.data[part], f"data.{part}", self.encoder, self.cache_dir)
-        if corpus.summary["highest_id"] >= self.vocabulary:
-            raise UserError(
-                f"data.{part} has the token id {corpus.summary['highest_id']}, but the embedding "
-                f"has {self.vocabulary} rows. The tokenizer does not belong to these weights."
-            )
-        return corpus
-
-    @functools.cached_property
-    def corpus(self) -> Corpus:
-        return self._corpus("train")
-
-    @functools.cached_property
-    def held_out(self) -> Corpus | None:
-        return self._corpus("eval") if self.config.data.eval else None
+        self._frozen_mode = config.train.get("frozen", "inline")
+        choose("train.frozen", self._frozen_mode, dict.fromkeys(("auto", "cache", "inline")))
+        super().__init__(config)
+        self.run_dir = Path(config.run_dir).expanduser()
+        self.devices = devices or jax.devices()
+        self.dtype = compute_type(config.model.dtype, self.devices[0])
 
     @property
-    def steps(self) -> int:
-        train = self.config.train
-        steps = train.steps or train.epochs * (len(self.corpus) // train.batch_size)
-        if not steps:
-            raise UserError(
-                f"data.train has {len(self.corpus)} usable examples, fewer than train.batch_size="
-                f"{train.batch_size}. Lower the batch size, or set train.steps to repeat the data."
-            )
-        return steps
+    def _sources(self) -> dict[str, Pretrained]:
+        teacher = {"teacher": self.frozen} if self.frozen and self.frozen is not self.model else {}
+        return {"model": self.model} | teacher
 
-    @property
-    def order(self) -> Any:
-        seed = self.config.seed if self.config.data.shuffle else None
-        return training_order(self.corpus, self.config.train.batch_size, seed)
-
-    def plan(self, devices: Sequence[jax.Device], device_bytes: int) -> Plan:
-        model, train = self.config.model, self.config.train
+    def plan(self, cached: bool = False, device_bytes: int = 0) -> Plan:
+        """`cached` says that the frozen model will not be in memory during training."""
+        config = self.config
         wishes = Wishes(
-            self.config.mesh, model.dtype, model.attention, model.recompute, train.row_tokens
+            config.mesh,
+            self.dtype,
+            config.model.attention,
+            config.model.recompute,
+            config.train.row_tokens,
         )
-        count = min(self.steps, _SAMPLED_UPDATES, 1 + _SAMPLED_EXAMPLES // train.batch_size)
-        order = self.order
-        sample = [order[n * self.steps // count] for n in range(count)]
-        largest = Shape(*map(max, self.corpus.largest, (self.held_out or self.corpus).largest))
-        archs = self.model.arch, self.frozen.arch
-        return make_plan(*archs, wishes, devices, device_bytes, sample, largest, self.steps)
+        corpora = [self.corpus, self.held_out or self.corpus]
+        return make_plan(
+            memory.Models(self.model.arch, self.frozen.arch if self.frozen else None, cached),
+            wishes,
+            self.devices,
+            device_bytes or memory.device_bytes(self.devices[0]),
+            self.sample(self.steps),
+            Shape(*map(max, *(corpus.largest for corpus in corpora))),
+            max(corpus.summary["longest"] for corpus in corpora),
+            self.steps,
+        )
 
     def programs(self, plan: Plan) -> Programs:
-        archs = self.model.arch, self.frozen.arch
-        return Programs(plan.mesh, *archs, self.objective, self.optimizer, plan.how)
+        return Programs(plan, self.objective, self.optimizer)
 
     def open_weights(self) -> None:
-        self.model.open_weights()
-        self.frozen.open_weights()
+        for source in self._sources.values():
+            source.open_weights()
+        if self._carry == "carry" and not self.model.has_moments:
+            raise UserError(
+                f"optimizer.state=carry, but {self.config.model.path} has no optimizer state. Give "
+                "model.path a run folder, or an OLMo checkpoint with optim.pt."
+            )
+        if self._carry == "auto" and not self.model.has_moments:
+            log.warning(f"{self.config.model.path} has no optimizer state, so Adam starts afresh.")
 
     def _identity(self) -> dict[str, Any]:
-        identity = {k: v for k, v in settings.flatten(self.config) if k.startswith(_DECISIVE)}
+        identity = {"objective": type(self.objective).__name__.lower()}
+        identity |= {k: v for k, v in settings.flatten(self.config) if k.startswith(_DECISIVE)}
         identity["the tokens of data.train"] = self.corpus.summary["digest"]
-        for name, source in (("model", self.model), ("teacher", self.frozen)):
+        for name, source in self._sources.items():
             identity[f"the weights at {name}.path"] = source.digest(self.cache_dir)
             identity[f"the {name}'s config"] = digest_of(dataclasses.asdict(source.arch))
         return identity
@@ -157,7 +108,9 @@ class Job:
         if self.steps == earlier_steps:
             return
         rate = self.optimizer.rate
-        if self.steps < done or (done and rate(done, self.steps) != rate(done, earlier_steps)):
+        if self.steps < done or any(
+            rate(n, self.steps) != rate(n, earlier_steps) for n in range(1, done + 1)
+        ):
             raise UserError(
                 f"{self.run_dir} holds {done} updates of a run of {earlier_steps}, and a run of "
                 f"{self.steps} would have made them otherwise. Restore train.steps and "
@@ -165,26 +118,73 @@ class Job:
             )
         log.info(f"The run's length changes from {earlier_steps} to {self.steps} updates.")
 
-    def start(self, plan: Plan, checkpoints: Checkpoints | None = None) -> tuple[Loop, State]:
-        """Loads the weights, or the newest checkpoint, while the programs compile."""
+    def _frozen_cache(self, done: int, last: int) -> tuple[FrozenCache | None, list[Backlog]]:
+        """The cache, if the run is to use one, and what it lacks for these updates."""
+        if not self.frozen or self._frozen_mode == "inline":
+            return None, []
+        observation = self.objective.observation(self.frozen.arch.width, self.dtype)
+        if not observation.sufficient:
+            if self._frozen_mode == "cache":
+                raise UserError("train.frozen=cache needs a distill.top_k below the vocabulary.")
+            return None, []
+        code = source_digest("model", "ops", "objectives")
+        weights = self.frozen.digest(self.cache_dir), dataclasses.asdict(self.frozen.arch)
+        key = digest_of([weights, self.dtype, observation, code])
+        cache = FrozenCache(self.cache_dir / "frozen" / key, observation.record)
+        needs = [(self.corpus, self.order[done:last])]
+        needs += [(self.held_out, evaluation_order(self.held_out))] if self.held_out else []
+        backlogs = [backlog for backlog in cache.backlogs(needs) if backlog.examples]
+        if self._frozen_mode == "auto" and not cache.has_room_for(backlogs):
+            log.info("cache_dir has too little room, so the frozen model runs in every update.")
+            return None, []
+        return cache, backlogs
+
+    def _first_state(self, programs: Programs, checkpoints: Checkpoints | None) -> State:
+        if checkpoints and checkpoints.latest:
+            return checkpoints.restore(programs.state)
+        mesh = programs.mesh
+        carried = self._carry != "fresh" and self.model.has_moments
+        model = self.model.load(mesh, jnp.dtype("float32"))
+        return programs.start(model, self.model.load_moments(mesh) if carried else None)
+
+    def start(
+        self, checkpoints: Checkpoints | None, last: int, report: Callable[[dict[str, Any]], None]
+    ) -> tuple[Loop, State]:
+        """Does all that precedes the updates from the newest checkpoint up to `last`."""
+        done = checkpoints.latest if checkpoints else 0
+        cache, backlogs = self._frozen_cache(done, last)
+        plan = self.plan(cached=cache is not None)
+        log.info(f"{plan}\nCompiling and loading, for updates {done + 1} to {last}")
         programs = self.programs(plan)
-
-        def load() -> tuple[Any, Any]:
-            frozen = self.frozen.load(plan.mesh, plan.how.dtype)
-            if checkpoints and checkpoints.latest:
-                return frozen, checkpoints.restore(programs.state)
-            return frozen, programs.start(self.model.load(plan.mesh, np.dtype("float32")))
-
         # Alone: cuDNN records a CUDA graph on first use, which another thread's work would break.
-        check_attention(plan, (self.model.arch, self.frozen.arch))
-        with ThreadPoolExecutor(1) as pool:
-            loading = pool.submit(load)
-            programs.compile(plan.shapes, evaluate=self.held_out is not None)
-            frozen, state = loading.result()
+        check_attention(plan)
+
+        runs_frozen = self.frozen is not None and (cache is None or bool(backlogs))
+        first_state = functools.partial(self._first_state, programs, checkpoints)
+        with ThreadPoolExecutor(1) as pool:  # weights load while the programs compile
+            loads = (
+                [pool.submit(self.frozen.load, plan.mesh, self.dtype)]
+                if self.frozen and runs_frozen
+                else []
+            )
+            early = None if backlogs else pool.submit(first_state)
+            programs.compile(plan.shapes, observe=runs_frozen, evaluate=self.held_out is not None)
+        frozen = loads.pop().result() if loads else None
+
+        if cache and frozen and backlogs:
+            programs.warm_up(None, frozen)
+            began = time.perf_counter()
+            for backlog in backlogs:
+                cache.fill(backlog, programs, frozen, plan.shapes, self.config.train.batch_size)
+            report({"step": done, "prepass_seconds": time.perf_counter() - began})
+            frozen = None  # frees it, before the trained model arrives
+        state = early.result() if early else first_state()
+        programs.warm_up(state.model, frozen)
         loop = Loop(
             programs,
-            plan.shapes,
+            plan,
             frozen,
+            cache,
             self.corpus,
             self.order,
             self.steps,
@@ -196,10 +196,16 @@ class Job:
         )
         return loop, state
 
-    def train(self, devices: Sequence[jax.Device] = ()) -> Path:
+    def _describe_model(self) -> None:
+        """Stores all of the export but its weights, so that a checkpoint is a whole model."""
+        tokenizer = self.tokenizer if hub.has_tokenizer(self.model.folder) else None
+        with new_folder(self.run_dir / run_dir.MODEL_FILES) as draft:
+            export.describe(draft, self.model, tokenizer, self.corpus.summary["stops"])
+
+    def train(self) -> Path:
         """Returns the folder of the exported model."""
-        config, devices = self.config, devices or jax.devices()
-        plan = self.plan(devices, memory.device_bytes(devices[0]))
+        config = self.config
+        self.plan(cached=self._frozen_mode != "inline")  # fails before any weights are fetched
         self.open_weights()
         identity = self._identity()
         with run_dir.locked(self.run_dir):
@@ -211,17 +217,22 @@ class Job:
             run_id = run_dir.write_record(
                 self.run_dir, (earlier or {}).get("id"), identity, self.steps, config.to_dict()
             )
-            if done == self.steps:
-                log.info(f"All {done} updates are done already; exporting again.")
-                state = checkpoints.restore(self.programs(plan).state)
-            else:
-                log.info(f"{settings.describe(config)}\n{plan}")
-                log.info(f"Compiling and loading, for updates {done + 1} to {self.steps}")
-                wandb = start_wandb(config.wandb, run_id, self.run_dir, config.to_dict())
-                loop, state = self.start(plan, checkpoints)
-                metrics = Metrics(self.run_dir / "metrics.jsonl", done, self.steps, wandb)
-                with contextlib.closing(metrics):
-                    state = loop.run(state, checkpoints, metrics)
-            folder, stop = self.run_dir / "export", self.encoder.joiner.end_of_turn
-            export.export(folder, state.model, self.model, self.tokenizer, stop, self.export_dtype)
-        return folder
+            self._describe_model()
+            log.info(settings.describe(config))
+            wandb = start_wandb(config.wandb, run_id, self.run_dir, config.to_dict())
+            metrics = Metrics(self.run_dir / "metrics.jsonl", done, self.steps, wandb)
+            with contextlib.closing(metrics), memory.explained():
+                if done == self.steps:
+                    log.info(f"All {done} updates are done already; exporting again.")
+                    like = self.programs(self.plan(cached=True)).state.model
+                    model = checkpoints.read(done, {"model": like})["model"]
+                else:
+                    loop, state = self.start(checkpoints, self.steps, metrics.write)
+                    model = loop.run(state, checkpoints, metrics).model
+            export.export(
+                self.run_dir / "export",
+                self.run_dir / run_dir.MODEL_FILES,
+                model,
+                self.export_dtype,
+            )
+        return self.run_dir / "export"

@@ -13,17 +13,17 @@ from jaxllm.errors import UserError
 SAMPLES = Path(__file__).parent / "samples"
 
 
-def defaults(objective: str) -> ConfigDict:
+def defaults(recipe: str) -> ConfigDict:
     """The settings that a recipe starts from. docs/settings.md describes each."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxllm")
     return ConfigDict(
         {
-            "objective": objective,
-            "run_dir": f"runs/{objective}",
+            "run_dir": f"runs/{recipe}",
             "cache_dir": str(cache),
             "seed": 42,
             "model": {
                 "path": "",
+                "init": "pretrained",
                 "overrides": "",
                 "dtype": "auto",
                 "attention": "auto",
@@ -36,6 +36,8 @@ def defaults(objective: str) -> ConfigDict:
                 "response": "",
                 "filter": "",
                 "template": "",
+                "label_mask": "",
+                "eval_mask": "",
                 "max_length": 2048,
                 "shuffle": True,
             },
@@ -51,13 +53,16 @@ def defaults(objective: str) -> ConfigDict:
                 "learning_rate": 2e-5,
                 "schedule": "constant",
                 "warmup": 0,
+                "warmup_share": 0.0,
                 "warmup_start": 0.0,
                 "floor": 0.0,
                 "b1": 0.9,
                 "b2": 0.999,
                 "eps": 1e-8,
                 "weight_decay": 0.0,
+                "decay_all": True,
                 "clip_norm": 1.0,
+                "state": "fresh",
             },
             "mesh": {"data": 0, "fsdp": 0, "tensor": 1, "context": 1, "pipeline": 1},
             "checkpoint": {"every": 100, "keep": 2},
@@ -83,15 +88,17 @@ _LIMITS = {
         "optimizer.eps",
         "distill.temperature",
         "distill.teacher_temperature",
+        "dpo.beta",
     ),
     "at least 2": ("data.max_length",),
     "at most 1": (
+        "optimizer.warmup_share",
         "optimizer.warmup_start",
         "optimizer.floor",
         "distill.weight",
         "distill.tail_mass",
     ),
-    "below 1": ("optimizer.b1", "optimizer.b2"),
+    "below 1": ("optimizer.b1", "optimizer.b2", "dpo.label_smoothing"),
     "between 0 and 1": ("distill.skew",),
     "below 2**32": ("seed",),
     "1, since this axis is not supported yet": ("mesh.context", "mesh.pipeline"),
@@ -128,5 +135,7 @@ def validate(config: ConfigDict) -> None:
             and not value
         ):
             raise UserError(f"{key} is empty; it needs a path.")
+        if key in ("run_dir", "cache_dir") and "://" in value:
+            raise UserError(f"{key} is {value}; it must be a local or mounted folder.")
     if not (config.train.steps or config.train.epochs):
         raise UserError("train.steps and train.epochs are both 0; set one.")

@@ -7,7 +7,11 @@ os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 import jax
 import pytest
 
-from tests.support import Workspace
+from jaxllm.data.encoder import Rules
+from jaxllm.data.formats import Patterns
+from jaxllm.data.prepare import prepare
+from jaxllm.model import hub
+from tests.support import REFERENCE, Workspace
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,3 +30,24 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture
 def work(tmp_path):
     return Workspace(tmp_path)
+
+
+@pytest.fixture
+def tokenizer():
+    return hub.load_tokenizer(REFERENCE / "tokenizer")
+
+
+@pytest.fixture
+def corpus(work, tokenizer):
+    """Prepares a list of records, or the data at an address."""
+
+    def build(source, mask="", setting="data.train", vocabulary=600, **rules):
+        address = work.data(source) if isinstance(source, list) else source
+        patterns = Patterns(*(rules.pop(name, "") for name in Patterns._fields))
+        chosen = Rules(**{"max_length": 2048, "patterns": patterns} | rules)
+        cache = work.path / "cache"
+        return prepare(
+            str(address), str(mask), setting, lambda: tokenizer, chosen, vocabulary, cache
+        )
+
+    return build

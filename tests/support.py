@@ -1,6 +1,7 @@
 """Tiny models and runs for the tests."""
 
 import argparse
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -24,6 +25,10 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests/reference/data"
 TRAINING = json.loads((REFERENCE / "training.json").read_text())
 ROWS = [json.loads(line) for line in (settings.SAMPLES / "math_train.jsonl").open()]
+PAIRS = [
+    {"prompt": row["question"], "chosen": row["answer"], "rejected": other["answer"]}
+    for row, other in itertools.pairwise(ROWS)
+]
 EXACT = Execution(jnp.dtype("float32"), Attention("xla", 32, 300), "none", 8)
 
 
@@ -69,6 +74,11 @@ class Workspace:
     def __init__(self, path):
         self.path = path
         self.run_dir = path / "run"
+        self.recipe = "distill"
+
+    @property
+    def rows(self):
+        return PAIRS if self.recipe == "dpo" else ROWS
 
     def model(self, name, to=None):
         folder = self.path / (to or name)
@@ -87,21 +97,23 @@ class Workspace:
             "run_dir": self.run_dir,
             "cache_dir": self.path / "cache",
             "model.path": self.model("llama3"),
-            "teacher.path": self.model("qwen2"),
-            "data.train": self.data(ROWS[:18], "train.jsonl"),
+            "data.train": self.data(self.rows[:18], "train.jsonl"),
             "data.shuffle": False,
             "train.batch_size": 6,
-        } | (changes or {})
-        recipe = f"--config={ROOT / 'configs/distill.py'}"
+        }
+        chosen |= {"teacher.path": self.model("qwen2")} if self.recipe == "distill" else {}
+        chosen |= changes or {}
+        recipe = f"--config={ROOT}/configs/{self.recipe}.py"
         return [recipe, *(f"--config.{key}={value}" for key, value in chosen.items())]
 
-    def job(self, changes=None):
-        return Job(cli.parse(argparse.ArgumentParser(), self.flags(changes))[0])
+    def job(self, changes=None, devices=1):
+        config, _ = cli.parse(argparse.ArgumentParser(), self.flags(changes))
+        return Job(config, jax.devices()[:devices])
 
     def train(self, changes=None, devices=1):
         """Returns the lines of metrics.jsonl that are updates."""
-        job = self.job(changes)
-        job.train(jax.devices()[:devices])
+        job = self.job(changes, devices)
+        job.train()
         return self.updates(job.run_dir)
 
     def lines(self, run_dir=None):
@@ -110,6 +122,10 @@ class Workspace:
 
     def updates(self, run_dir=None):
         return [line for line in self.lines(run_dir) if "loss" in line]
+
+
+def targets(tokenizer, sequence):
+    return tokenizer.decode(sequence.ids[sequence.is_target])
 
 
 def column(lines, key):

@@ -22,10 +22,10 @@ MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "model.dtype": "bfloat
 
 def lowered(work, platform, backend, recompute="none"):
     edit_json(work.model("llama3") / "config.json", head_dim=128, vocab_size=1000)
-    job = work.job(MESH | {"teacher.path": work.model("llama3")})
-    plan = job.plan(jax.devices(), 2**34)
+    job = work.job(MESH | {"teacher.path": work.model("llama3")}, devices=8)
+    plan = job.plan()
     how = plan.how._replace(attention=Attention(backend, 512, 256), recompute=recompute)
-    traces = job.programs(plan._replace(how=how)).trace([Shape(1024, 1536, 8, 768)], False)
+    traces = job.programs(plan._replace(how=how)).trace([Shape(1024, 1536, 8, 768)], True, False)
     with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
         return {
             name: traced.lower(lowering_platforms=(platform,)).as_text()
@@ -55,10 +55,10 @@ def test_the_tpu_path_lowers_with_splash(work):
 
 
 def test_replicas_exchange_nothing_until_the_update_ends(work):
-    job = work.job({"mesh.data": 8})
-    plan = job.plan(jax.devices(), 2**34)
+    job = work.job({"mesh.data": 8}, devices=8)
+    plan = job.plan()
     programs = job.programs(plan)
-    programs.compile(plan.shapes[-1:], evaluate=False)
+    programs.compile(plan.shapes[-1:], observe=True, evaluate=False)
     for (name, _), program in programs.compiled.items():
         collectives = re.findall(r" (all-[\w-]+|reduce-scatter)\(", program.as_text())
         assert set(collectives) == ({"all-reduce"} if name == "apply" else set())
@@ -93,9 +93,9 @@ def test_spare_devices_go_to_fsdp_as_memory_needs_and_then_to_data(asked, wanted
 
 def test_less_memory_gives_more_recomputation_and_then_an_error(work):
     job = work.job()
-    plans = [job.plan(jax.devices()[:1], size) for size in range(10**7, 4 * 10**6, -250_000)]
+    plans = [job.plan(device_bytes=size) for size in range(10**7, 4 * 10**6, -250_000)]
     policies = list(dict.fromkeys(plan.how.recompute for plan in plans))
     assert policies == ["none", "mlp", "matmuls", "all"]
     assert plans[-1].shapes[-1].tokens < plans[0].shapes[-1].tokens
     with pytest.raises(UserError, match="Use more devices"):
-        job.plan(jax.devices()[:1], 100_000)
+        job.plan(device_bytes=100_000)

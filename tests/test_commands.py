@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jaxllm import cli, settings, train
+from jaxllm import cli, preview, settings, train
 from tests.support import ROOT, ROWS
 
 
@@ -20,8 +20,8 @@ def refusal(work, flags):
     ("changes", "message"),
     [
         ({"optimizer.learning_rat": 1}, "Did you mean --config.optimizer.learning_rate?"),
-        ({"data.train": "absent.jsonl"}, "data.train: there is no file absent.jsonl"),
-        ({"data.eval": "absent.jsonl"}, "data.eval: there is no file absent.jsonl"),
+        ({"data.train": "absent.jsonl"}, "data.train: there is no data file at absent.jsonl"),
+        ({"data.eval": "absent.jsonl"}, "data.eval: there is no data file at absent.jsonl"),
         ({"model.path": "/no/such/model"}, "model.path: /no/such/model is not a folder"),
         ({"mesh.tensor": 3}, "does not divide the 8 device(s)"),
         ({"mesh.tensor": 4}, "mesh.tensor=4 does not divide the model's key/value heads (2)"),
@@ -31,6 +31,10 @@ def refusal(work, flags):
         ({"optimizer.learning_rate": "nan"}, "must be finite"),
         ({"distill.weight": 1.5}, "distill.weight is 1.5; it must be at most 1"),
         ({"distill.divergence": "kl"}, "choose one of forward_kl, reverse_kl"),
+        ({"cache_dir": "gs://bucket/cache"}, "must be a local or mounted folder"),
+        ({"optimizer.state": "carry"}, "has no optimizer state"),
+        ({"model.overrides": '{"rope_thetaa": 5}'}, "a llama config has no rope_thetaa"),
+        ({"model.overrides": '{"rope_theta": "big"}'}, "RoPE settings"),
         ({"model.dtype": "float16"}, "model.dtype is 'float16'"),
         ({"export.dtype": "int8"}, "export.dtype is 'int8'"),
         ({"data.prompt": "{query}"}, "train.jsonl:1: the field 'query' is missing"),
@@ -76,3 +80,34 @@ def test_every_setting_is_documented():
     for recipe in (ROOT / "configs").glob("*.py"):
         keys = dict(settings.flatten(cli.load_recipe(recipe.stem)))
         assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_the_other_presets_have_their_recipes():
+    dpo, sft = cli.load_recipe("dpo:mathstral-7b"), cli.load_recipe("sft:amd-olmo-1b")
+    assert (
+        dpo.data.prompt.format(question="Q")
+        == "Q\n\nPlease put your final answer within \\boxed{}."
+    )
+    assert (dpo.dpo.beta, dpo.dpo.sft_weight, dpo.train.batch_size) == (0.5, 0.2, 512)
+    assert (sft.optimizer.eps, sft.optimizer.warmup, sft.optimizer.warmup_start) == (1e-5, 200, 0.1)
+
+
+def test_preview_needs_no_weights_and_reports_on_the_data(work, capsys):
+    work.recipe = "sft"
+    (work.model("llama3") / "model.safetensors").unlink()
+    odd = {"question": "[bold]\x1b[2J", "answer": "4"}
+    rows = [odd, ROWS[0], ROWS[0], ROWS[1], {"question": "Q" * 400, "answer": "4"}]
+    held_out = work.data([ROWS[0], ROWS[1] | {"answer": "other"}, ROWS[2]], "eval.jsonl")
+    preview.main(
+        work.flags({"data.train": work.data(rows), "data.eval": held_out, "data.max_length": 300})
+    )
+    shown = capsys.readouterr().out
+    for expected in (
+        "[bold]\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦4<|im_end|>⟧",
+        "Format: question + answer (5 rows)",
+        "1 dropped: no target within data.max_length=300",
+        "Duplicates: 1 ",
+        "1 of the 3 held-out examples are in the training data, and 2 have a prompt",
+        "Packing saves",
+    ):
+        assert expected in shown

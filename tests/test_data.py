@@ -1,36 +1,11 @@
 """From files to tokens and targets."""
 
-import json
-
 import pytest
 from tokenizers import processors
 
 from jaxllm.data import readers
-from jaxllm.data.prepare import Encoder, Rules, prepare
 from jaxllm.errors import UserError
-from jaxllm.model import hub
-from tests.support import REFERENCE, ROWS
-
-RULES = Rules(prompt="", response="", filter="", max_length=2048, raw=False, on_prompt=False)
-
-
-@pytest.fixture
-def tokenizer():
-    return hub.load_tokenizer(REFERENCE / "tokenizer")
-
-
-@pytest.fixture
-def corpus(work, tokenizer):
-    def build(source, **rules):
-        path = work.data(source) if isinstance(source, list) else source
-        encoder = Encoder(tokenizer, RULES._replace(**rules))
-        return prepare(str(path), "data.train", encoder, work.path / "cache")
-
-    return build
-
-
-def targets(tokenizer, sequence):
-    return tokenizer.decode(sequence.ids[sequence.is_target])
+from tests.support import ROWS, targets
 
 
 def chat_ids(tokenizer, prompt, response):
@@ -117,50 +92,33 @@ def test_another_run_dir_reuses_the_cache(work, monkeypatch):
     assert work.job({"run_dir": work.path / "other"}).corpus.folder == first.folder
 
 
-LINES = [json.dumps(row) for row in ROWS[:3]]
+def test_long_text_is_split_and_nothing_is_lost(corpus, tokenizer):
+    text = " The first line.\n\n<|im_end|>" + "more words " * 40
+    windows = corpus([{"text": text}], max_length=32)
+    sequences = [windows.sequence(n) for n in range(len(windows))]
+    ids = [sequences[0].ids[0], *(i for s in sequences for i in s.ids[s.is_target])]
+    assert ids == [*tokenizer(text)["input_ids"], 0]  # in raw text, <|im_end|> is the token
+    assert windows.summary["notes"] == {"split into windows of data.max_length=32": 1}
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff" + "\r\n".join(LINES),
-        "\n\n".join(LINES) + "\n \n",
-        json.dumps(ROWS[:3]),
-        json.dumps(ROWS[:3], indent=2),
-        "\n".join(json.dumps(row, indent=2) for row in ROWS[:3]),
-    ],
-    ids=["bom-crlf", "blank-lines", "array", "indented-array", "indented-objects"],
-)
-def test_files_as_people_save_them(corpus, work, monkeypatch, text):
-    expected = corpus(ROWS[:3]).summary["digest"]
-    monkeypatch.setattr(readers, "_BLOCK", 7)
-    path = work.path / "é [1].jsonl"
-    path.write_text(text, newline="")
-    assert corpus(path).summary["digest"] == expected
+def test_a_pair_that_differs_only_past_the_limit_is_dropped(corpus, tokenizer):
+    late = {"prompt": "Q", "chosen": "Z" * 40 + "a", "rejected": "Z" * 40 + "b"}
+    early = {"prompt": "Q", "chosen": "X" + "Z" * 40, "rejected": "W" + "Z" * 40}
+    pairs = corpus([late, early], raw=True, pairs=True, max_length=32)
+    assert (
+        pairs.summary["notes"]["dropped: the answers do not differ within data.max_length=32"] == 1
+    )
+    assert [targets(tokenizer, pairs.sequence(n)) for n in range(2)] == [
+        "X" + "Z" * 30,
+        "W" + "Z" * 30,
+    ]
 
 
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        ('{"question": "a", "answer": }', "not valid JSON"),
-        ('{"question": "a", "answer": "cut', "not valid JSON"),
-        ('{"question": "a", "answer": null}', "the field 'answer' is missing or null"),
-        ('{"title": "a"}', "cannot tell"),
-        ('"text"', "expected an object"),
-        ('{"question": "\\ud83d", "answer": "b"}', "the text holds half"),
-        ('{"a":' * 100_000, "nested too deeply"),
-    ],
-    ids=range(7),
-)
-def test_a_bad_row_is_named_by_file_and_line(corpus, work, bad, message):
-    path = work.path / "bad.jsonl"
-    path.write_text(f"{LINES[0]}\n\n{bad}\n{LINES[1]}\n")
-    with pytest.raises(UserError, match=f"bad.jsonl:3: {message}"):
-        corpus(path)
-    assert not [entry for entry in (work.path / "cache/tokens").iterdir() if entry.is_dir()]
-
-
-def test_an_array_that_was_cut_off_is_an_error(corpus, work):
-    (work.path / "cut.json").write_text(json.dumps(ROWS[:2])[:-1])
-    with pytest.raises(UserError, match="not closed"):
-        corpus(work.path / "cut.json")
+def test_both_answers_have_one_prompt_when_only_one_merges_with_it(corpus, tokenizer):
+    pairs = corpus([{"prompt": "Answer: ", "chosen": "the", "rejected": "~"}], raw=True, pairs=True)
+    chosen, rejected = (pairs.sequence(n) for n in range(2))
+    assert chosen.ids[~chosen.is_target].tolist() == rejected.ids[~rejected.is_target].tolist()
+    assert [targets(tokenizer, x) for x in (chosen, rejected)] == [
+        " the<|endoftext|>",
+        " ~<|endoftext|>",
+    ]

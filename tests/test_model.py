@@ -1,6 +1,9 @@
 """The decoder against transformers, and checkpoints in and out."""
 
+import io
 import json
+import pickle
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from jaxllm.batch import Shape
 from jaxllm.data.rows import lay_out
 from jaxllm.errors import UserError
-from jaxllm.model import export, hub
+from jaxllm.files import new_folder
+from jaxllm.model import export, hub, torch_files
 from jaxllm.model.architecture import read_architecture
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.model.weights import named_values
@@ -33,7 +37,9 @@ def round_trip(folder, dtype="bfloat16", overrides=None):
     source.open_weights()
     model = source.load(jax.make_mesh((2, 2, 2), AXES), jnp.dtype("float32"))
     out = folder.parent / "export"
-    export.export(out, model, source, hub.load_tokenizer(folder), "<|im_end|>", jnp.dtype(dtype))
+    with new_folder(folder.parent / "description") as draft:
+        export.describe(draft, source, hub.load_tokenizer(folder), ["<|im_end|>"])
+    export.export(out, folder.parent / "description", model, jnp.dtype(dtype))
     return out, model
 
 
@@ -118,7 +124,7 @@ def test_a_base_model_is_exported_with_its_new_template_and_stop_token(work):
     template.write_text(hub.load_tokenizer(folder).chat_template.replace("step by step", "well"))
     edit_json(folder / "tokenizer_config.json", chat_template=None)
     job = work.job({"data.template": template, "train.steps": 1})
-    out = job.train(jax.devices()[:1])
+    out = job.train()
     assert GenerationConfig.from_pretrained(out).eos_token_id == [2, 0]
     first = json.loads((work.path / "train.jsonl").read_text().splitlines()[0])
     turns = zip(("user", "assistant"), first.values(), strict=True)
@@ -150,3 +156,45 @@ def test_a_cut_off_weight_file_is_named(work):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UserError, match=r"model\.safetensors is missing or damaged"):
         Pretrained(str(file.parent), "model.path").open_weights()
+
+
+def test_a_new_type_of_rope_replaces_the_old_in_either_spelling(work):
+    overrides = {"rope_scaling": {"type": "linear", "factor": 4.0}}
+    out, _ = round_trip(work.model("llama3"), overrides=overrides)
+    config = json.loads((out / "config.json").read_text())
+    assert config["rope_scaling"] == {"rope_type": "linear", "factor": 4.0}
+    assert config["rope_theta"] == 1000.0
+
+
+def test_the_exported_tokenizer_is_spelled_for_transformers_4_too(work):
+    saved_by_5 = {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<|im_end|>"]}
+    edit_json(work.model("llama3") / "tokenizer_config.json", **saved_by_5)
+    out, _ = round_trip(work.model("llama3"))
+    settings = json.loads((out / "tokenizer_config.json").read_text())
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert (settings["additional_special_tokens"], settings.get("extra_special_tokens")) == (
+        ["<|im_end|>"],
+        None,
+    )
+
+
+def test_a_torch_file_cannot_call_anything(work):
+    class Calls:
+        def __reduce__(self):
+            return io.FileIO, (str(work.path / "created"), "w")
+
+    with zipfile.ZipFile(work.path / "model.pt", "w") as archive:
+        archive.writestr("model/data.pkl", pickle.dumps({"weight": Calls()}))
+    with pytest.raises(UserError, match="only tensors and plain data"):
+        torch_files.load(work.path / "model.pt")
+    assert not (work.path / "created").exists()
+
+
+def test_random_weights_need_no_checkpoint_and_ignore_the_mesh(work):
+    work.recipe = "sft"
+    (work.model("llama3") / "model.safetensors").unlink()
+    run = {"model.init": "random", "train.steps": 1}
+    (one,) = work.train(run)
+    (four,) = work.train(run | {"run_dir": work.path / "four", "mesh.fsdp": 2, "mesh.tensor": 2}, 4)
+    assert one["loss"] == pytest.approx(np.log(512), rel=0.01)
+    assert four["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-5)

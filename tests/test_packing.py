@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm.batch import Shape
-from jaxllm.data.corpus import Corpus, make_chunk, write_corpus
+from jaxllm.data.corpus import Corpus, Item, make_chunk, write_corpus
 from jaxllm.data.loader import build_update, evaluation_order, training_order
 from jaxllm.data.packing import MAX_SHAPES, choose_shapes
 from jaxllm.data.rows import lay_out
@@ -16,7 +16,10 @@ from tests.support import sequence
 
 
 def corpus_of(folder, sequences):
-    chunks = (make_chunk(sequences[i : i + 100], Counter()) for i in range(0, len(sequences), 100))
+    chunks = (
+        make_chunk([Item([s]) for s in sequences[i : i + 100]], Counter())
+        for i in range(0, len(sequences), 100)
+    )
     write_corpus(folder, chunks)
     return Corpus(folder)
 
@@ -64,27 +67,27 @@ def test_every_target_appears_once_after_exactly_its_own_prefix(tmp_path, seed):
     stems, vocabulary = ([0], 1000) if seed % 3 == 0 else ([0, 5, 17], 2)
     sequences = random_sequences(rng, 150, stems, 30, vocabulary)
     corpus, replicas = corpus_of(tmp_path, sequences), int(rng.integers(1, 5))
-    order = training_order(corpus, int(rng.integers(1, 40)), seed)
+    order = training_order(corpus, int(rng.integers(1, 40)), seed, True)
     shapes = shapes_for(corpus, [order[0], order[1]], replicas, int(rng.integers(8, 200)))
     assert len(shapes) <= MAX_SHAPES
     for step in range(8):  # mostly outside the sample
         update = build_update(corpus, order[step], shapes, replicas)
         found = Counter()
-        for _, rows in update.micro_batches:
+        for _, rows, *_ in update.micro_batches:
             for r in range(replicas):
                 found.update(predictions(jax.tree.map(itemgetter(r), rows)))
         chosen = [sequences[number] for example in order[step] for number in example.sequences]
         assert found == Counter(
             tuple(ids[: i + 1].tolist()) for ids, mask in chosen for i in np.flatnonzero(mask)
         )
-        assert update.targets == found.total()
+        assert update.totals.targets == found.total()
 
 
 @pytest.mark.parametrize("replicas", [1, 4])
 def test_large_updates_are_nearly_all_real_tokens(tmp_path, replicas):
     sequences = random_sequences(np.random.default_rng(0), 3000, [200], 400, 1000)
     corpus = corpus_of(tmp_path, sequences)
-    order = training_order(corpus, 90 * replicas, 0)
+    order = training_order(corpus, 90 * replicas, 0, True)
     shapes = shapes_for(corpus, [order[n] for n in range(30)], replicas, 8192, multiple=128)
     updates = [build_update(corpus, order[n], shapes, replicas) for n in range(30, 40)]
     computed = sum(update.capacity for update in updates)
@@ -98,12 +101,38 @@ def numbers(examples):
 
 def test_epochs_drop_the_partial_batch_and_reshuffle(tmp_path):
     corpus = corpus_of(tmp_path, [sequence([n, n]) for n in range(11)])
-    in_order = training_order(corpus, 4, None)
+    in_order = training_order(corpus, 4, 0, False)
     assert [numbers(in_order[n]) for n in range(3)] == [[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 2, 3]]
-    shuffled = training_order(corpus, 4, seed=0)
+    shuffled = training_order(corpus, 4, 0, True)
     first, second = (numbers(shuffled[n] + shuffled[n + 1]) for n in (0, 2))
     assert len(set(first)) == len(set(second)) == 8
     assert first != second
-    assert numbers(training_order(corpus, 4, seed=1)[0]) != first[:4]
-    assert numbers(training_order(corpus, 13, None)[0]) == [*range(11), 0, 1]
+    assert numbers(training_order(corpus, 4, 1, True)[0]) != first[:4]
+    assert numbers(training_order(corpus, 13, 0, False)[0]) == [*range(11), 0, 1]
     assert [n for batch in evaluation_order(corpus, 4) for n in numbers(batch)] == list(range(11))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pairs_stay_side_by_side_and_are_drawn_anew_each_epoch(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+
+    def item():
+        prompt = rng.integers(2, size=rng.integers(1, 40))
+        answers = [sequence([*prompt, *rng.integers(2, size=rng.integers(1, 9))]) for _ in range(5)]
+        return Item(answers[:2], answers[2:])
+
+    write_corpus(
+        tmp_path, [make_chunk([item() for _ in range(size)], Counter()) for size in (3, 9)]
+    )
+    corpus = Corpus(tmp_path)
+    order = training_order(corpus, 12, seed, True)
+    shapes = shapes_for(corpus, [order[0]], 2, 64)
+    drawn = set()
+    for epoch in range(80):
+        for batch in build_update(corpus, order[epoch], shapes, 2).micro_batches:
+            drawn |= {
+                pair for row in batch.sequences for pair in zip(row[::2], row[1::2], strict=True)
+            }
+    assert drawn == {
+        (5 * n + good, 5 * n + bad) for n in range(12) for good in (0, 1) for bad in (2, 3, 4)
+    }

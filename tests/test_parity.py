@@ -4,25 +4,28 @@ import numpy as np
 import pytest
 
 from jaxllm.job import Job
-from tests.support import ROWS, TRAINING, column
+from tests.support import TRAINING, column
 
 
 def check(work, name, changes=None, devices=1):
-    expected = TRAINING["distill"][name]
-    chosen = expected["settings"] | {
-        "model.path": work.model(expected["model"]),
-        "teacher.path": work.model(expected["teacher"]),
-        "data.eval": work.data(ROWS[18:28]),
-    }
+    expected = TRAINING[work.recipe][name]
+    chosen = expected["settings"] | {"data.eval": work.data(work.rows[18:28])}
+    for role in expected.keys() & {"model", "teacher"}:
+        chosen[f"{role}.path"] = work.model(expected[role])
     updates = work.train(chosen | (changes or {}), devices)
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose(column(updates, key), expected[key], rtol=1e-4)
-    np.testing.assert_allclose(work.lines()[-1]["eval_loss"], expected["eval_loss"], rtol=1e-4)
+    for key in expected.keys() & {"eval_loss", "eval_preference_loss"}:  # the second is TRL's
+        np.testing.assert_allclose(work.lines()[-1][key], expected[key], rtol=1e-4)
     return updates
 
 
-@pytest.mark.parametrize("name", TRAINING["distill"])
-def test_three_updates_match_pytorch(work, name):
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [(recipe, name) for recipe in ("distill", "sft", "dpo") for name in TRAINING[recipe]],
+)
+def test_three_updates_match_pytorch(work, recipe, name):
+    work.recipe = recipe
     for line in check(work, name):
         assert line["computed_tokens"] * (1 - line["padding"]) < 0.9 * line["tokens"]  # shared
 
@@ -36,8 +39,8 @@ def test_accumulation_and_recomputation_change_nothing(work, recompute):
 def test_unpacked_equals_packed(work, monkeypatch):
     plan = Job.plan
 
-    def one_example_a_row(*args):
-        packed = plan(*args)
+    def one_example_a_row(*args, **kwargs):
+        packed = plan(*args, **kwargs)
         return packed._replace(shapes=[packed.shapes[-1]._replace(tokens=256, gathered=0, paths=1)])
 
     monkeypatch.setattr(Job, "plan", one_example_a_row)
@@ -57,6 +60,21 @@ def test_unpacked_equals_packed(work, monkeypatch):
 def test_any_mesh_equals_one_device(work, name, data, fsdp, tensor):
     mesh = {"mesh.data": data, "mesh.fsdp": fsdp, "mesh.tensor": tensor, "train.row_tokens": 256}
     check(work, name, mesh, devices=data * fsdp * tensor)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "frozen"),
+    [("dpo", "smoothed", "cache"), ("dpo", "sigmoid", "inline"), ("sft", "olmo_original", None)],
+)
+def test_every_objective_takes_a_mesh(work, recipe, name, frozen):
+    work.recipe = recipe
+    mesh = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
+    check(work, name, mesh | ({"train.frozen": frozen} if frozen else {}), devices=8)
+
+
+def test_a_teacher_inside_the_update_gives_what_its_cache_does(work):
+    check(work, "forward_kl", {"train.frozen": "inline"})
+    assert not (work.path / "cache/frozen").exists()
 
 
 def test_bfloat16_stays_near_float32(work):

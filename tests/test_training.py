@@ -33,7 +33,9 @@ LONG = {
 
 
 def optimizer(**changes):
-    return Optimizer(**settings.defaults("").optimizer.to_dict() | changes)
+    options = settings.defaults("").optimizer.to_dict() | changes
+    del options["state"]
+    return Optimizer(**options)
 
 
 def exported(folder):
@@ -45,7 +47,7 @@ def crash_after(monkeypatch, step):
 
     def crashing(self, line):
         write(self, line)
-        if line["step"] == step:
+        if line["step"] == step and "loss" in line:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Metrics, "write", crashing)
@@ -62,10 +64,10 @@ def test_tiny_steps_add_up_and_nothing_decays_unasked():
 
 def test_state_and_accumulators_are_float32_under_bfloat16(work):
     job = work.job({"model.dtype": "bfloat16"})
-    programs = job.programs(job.plan(jax.devices()[:1], 2**30))
+    programs = job.programs(job.plan())
     kept = jax.tree.leaves((programs.state[:3], programs.partial))
     assert {x.dtype.name for x in kept} == {"float32"}
-    assert {x.dtype.name for x in jax.tree.leaves(programs.frozen)} == {"bfloat16"}
+    assert {x.dtype.name for x in jax.tree.leaves(programs.frozen) if x.ndim == 3} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(("schedule", "at_40"), [("linear", 0.7), ("cosine", 0.775)])
@@ -125,7 +127,7 @@ def test_a_fresh_process_resumes_exactly(work, monkeypatch):
     assert "updates 5 to 9" in done.stderr
     keys = ("step", "loss", "grad_norm", "learning_rate", "tokens", "eval_loss")
     resumed, whole = (
-        [[line.get(key) for key in keys] for line in work.lines(folder)]
+        [[line.get(key) for key in keys] for line in work.lines(folder) if line["step"]]
         for folder in (work.run_dir, work.path / "whole")
     )
     assert resumed == whole
@@ -160,7 +162,7 @@ def test_each_program_compiles_once_and_before_update_1(work, monkeypatch):
         work.train(run)
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
-    shapes = work.job(run).plan(jax.devices()[:1], 2**34).shapes
+    shapes = work.job(run).plan(cached=True).shapes
     assert events.count("jit(_accumulate)") == len(shapes)
     assert events[events.index("update") :] == ["update"] * 7 + ["export"]
 
@@ -203,6 +205,11 @@ def test_a_different_run_is_neither_overwritten_nor_continued(work):
         work.train(run)
     assert before == {path: path.read_bytes() for path in work.run_dir.rglob("*.json*")}
 
+    shutil.rmtree(work.run_dir / "checkpoints")
+    with pytest.raises(UserError, match="a finished run without its checkpoints"):
+        work.train(run)
+    with pytest.raises(UserError, match=r"another program's config\.json"):
+        work.train(run | {"run_dir": retrained})
     (work.run_dir / "run.json").unlink()
     with pytest.raises(UserError, match="another program's"):
         work.train(run)
@@ -215,7 +222,33 @@ def test_a_finished_run_exports_again_and_can_be_lengthened(work):
     shutil.rmtree(work.run_dir / "export")
     assert work.train({"train.steps": 2}) == first
     assert exported(work.run_dir) == weights
+    (work.run_dir / "export/README.md").write_text("A model card")
     assert column(work.train(), "loss") == pytest.approx(column(whole, "loss"), rel=1e-5)
+    assert (work.run_dir / "export/README.md").read_text() == "A model card"
+
+
+def test_a_run_that_ends_on_skips_fails(work):
+    with pytest.raises(UserError, match="2 non-finite updates"):
+        work.train({"optimizer.learning_rate": 1e30})
+    assert not (work.run_dir / "export").exists()
+
+
+def test_a_run_starts_from_another_with_or_without_its_moments(work):
+    work.recipe = "sft"
+    run = {"optimizer.learning_rate": 1e-2, "checkpoint.every": 1, "checkpoint.keep": 0}
+    whole = column(work.train(run | {"train.steps": 4, "data.train": work.data(ROWS)}), "loss")
+    rest = run | {
+        "data.train": work.data(ROWS[12:24]),
+        "model.path": work.run_dir / "checkpoints/2",
+    }
+    carried = work.train(rest | {"run_dir": work.path / "a", "optimizer.state": "carry"}, devices=2)
+    assert column(carried, "loss") == pytest.approx(whole[2:], rel=1e-5)
+    fresh = column(work.train(rest | {"run_dir": work.path / "b"}), "loss")
+    assert fresh[0] == pytest.approx(whole[2], rel=1e-5)
+    assert fresh[1] != pytest.approx(whole[3], rel=1e-3)
+    work.recipe = "dpo"  # the reference is that run's model, in the compute type
+    (line,) = work.train({"model.path": work.run_dir, "run_dir": work.path / "c", "train.steps": 1})
+    assert line["loss"] == pytest.approx(np.log(2), abs=1e-5)
 
 
 def test_a_run_records_its_config_versions_and_a_trace(work):
@@ -226,13 +259,21 @@ def test_a_run_records_its_config_versions_and_a_trace(work):
 
 
 def test_wandb_starts_only_when_named_and_keeps_its_id(work, monkeypatch):
-    started, logged = [], []
-    run = SimpleNamespace(define_metric=lambda *a, **k: 0, log=logged.append, finish=lambda **k: 0)
+    started, logged, axes = [], [], []
+    run = SimpleNamespace(
+        define_metric=lambda *names, step_metric: axes.append(step_metric),
+        log=logged.append,
+        finish=lambda exit_code: None,
+    )
     stand_in = SimpleNamespace(init=lambda **options: started.append(options) or run)
     monkeypatch.setitem(sys.modules, "wandb", stand_in)
+    work.recipe = "sft"
     work.train({"train.steps": 1})
     assert not started
     for steps in (2, 3):
-        work.train({"train.steps": steps, "wandb.project": "p"})
+        lines = work.train({"train.steps": steps, "wandb.project": "p"})
     assert started[0]["id"] == started[1]["id"]
-    assert column(logged, "step") == [2, 3]
+    assert (column(started, "resume"), axes) == (["allow"] * 2, ["step"] * 2)
+    assert [(x["step"], x["train/loss"]) for x in logged] == [
+        (x["step"], x["loss"]) for x in lines[1:]
+    ]

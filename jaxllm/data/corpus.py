@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import json
+import struct
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,26 +19,43 @@ from jaxllm.data.packing import Example
 from jaxllm.data.rows import common_prefix, trie_order
 
 # A stem is a prefix that other sequences have too, such as a system prompt. The index holds the
-# longest that a sequence shares with a half, with a sixteenth and with any one of its chunk.
+# longest that a sequence shares with a half, with a sixteenth and with any one of its chunk. Where
+# an item has several sequences, the last stem is what they all share.
 _STEM_SHARES = (1 / 2, 1 / 16, 0)
-_INDEX = np.dtype(
-    [
-        ("start", "<i8"),
-        ("length", "<i4"),
-        ("targets", "<i4"),
-        ("stem_lengths", "<i4", len(_STEM_SHARES)),
-        ("stem_hashes", "<u8", len(_STEM_SHARES)),
-    ]
-)
+_FILES = {
+    "ids": np.dtype("<u4"),
+    "is_target": np.dtype(bool),
+    "sequences": np.dtype(
+        [
+            ("start", "<i8"),
+            ("length", "<i4"),
+            ("targets", "<i4"),
+            ("stem_lengths", "<i4", len(_STEM_SHARES)),
+            ("stem_hashes", "<u8", len(_STEM_SHARES)),
+            ("digest", "V16"),  # of the ids and the targets
+        ]
+    ),
+    "items": np.dtype([("first", "<i8"), ("good", "<i4"), ("bad", "<i4"), ("prompt", "<u8")]),
+}
+
+
+class Item(NamedTuple):
+    """An example's candidates. Each epoch draws a good sequence and, if there are any, a bad."""
+
+    good: Sequence[TokenSequence]
+    bad: Sequence[TokenSequence] = ()
 
 
 class Chunk(NamedTuple):
-    """Consecutive sequences, ready to be appended to a corpus."""
+    """Consecutive items, ready to be appended to a corpus. Offsets count from its own start."""
 
     ids: Int[np.ndarray, " tokens"]
     is_target: np.ndarray
-    entries: np.ndarray
-    notes: Counter[str]  # how many rows were dropped or cut, by reason
+    sequences: np.ndarray
+    items: np.ndarray
+    notes: Counter[str]  # how many rows were dropped, cut or changed, by reason
+    shapes: Counter[str]  # how many rows had each shape
+    stops: Collection[str]  # the tokens that end its answers
 
 
 def _stem_lengths(inputs: list[Int[np.ndarray, " length"]]) -> Int[np.ndarray, "sequences stems"]:
@@ -51,57 +69,103 @@ def _stem_lengths(inputs: list[Int[np.ndarray, " length"]]) -> Int[np.ndarray, "
     return lengths
 
 
-def make_chunk(sequences: Sequence[TokenSequence], notes: Counter[str]) -> Chunk:
-    ids = [sequence.ids.astype("<u4") for sequence in sequences]
-    entries = np.zeros(len(sequences), _INDEX)
-    entries["length"] = [len(row) for row in ids]
-    entries["targets"] = [np.count_nonzero(sequence.is_target) for sequence in sequences]
-    entries["stem_lengths"] = _stem_lengths([row[:-1] for row in ids])
-    for row, lengths, hashes in zip(
-        ids, entries["stem_lengths"], entries["stem_hashes"], strict=True
-    ):
-        hashes[:] = [xxhash.xxh3_64_intdigest(row[:length].tobytes()) for length in lengths]
+def make_chunk(
+    items: Sequence[Item],
+    notes: Counter[str],
+    shapes: Counter[str] | None = None,
+    stops: Collection[str] = (),
+) -> Chunk:
+    flat = [sequence for item in items for sequence in (*item.good, *item.bad)]
+    ids = [sequence.ids.astype("<u4") for sequence in flat]
+    inputs = [row[:-1] for row in ids]
+    stems = _stem_lengths(inputs)
+
+    entries, first = [], 0
+    for good, bad in items:
+        own = range(first, first + len(good) + len(bad))
+        if len(own) > 1:
+            shared = min(common_prefix(inputs[first], inputs[other]) for other in own[1:])
+            stems[own] = np.minimum(stems[first], shared)
+            stems[own, -1] = shared
+        prompt = int(good[0].is_target.argmax())
+        prompt_ids = ids[first][:prompt] if prompt > 1 else ids[first]  # raw text has no prompt
+        entries.append((first, len(good), len(bad), xxhash.xxh3_64_intdigest(prompt_ids)))
+        first = own.stop
+
+    starts = itertools.accumulate(map(len, ids), initial=0)
+    sequences = [
+        (
+            start,
+            len(row),
+            np.count_nonzero(is_target),
+            lengths,
+            [xxhash.xxh3_64_intdigest(row[:length]) for length in lengths],
+            xxhash.xxh3_128_digest(row.tobytes() + is_target.tobytes()),
+        )
+        for start, row, (_, is_target), lengths in zip(
+            starts, ids, flat, stems.tolist(), strict=False
+        )
+    ]
     return Chunk(
         np.concatenate([np.empty(0, "<u4"), *ids]),
-        np.concatenate([np.empty(0, bool), *(sequence.is_target for sequence in sequences)]),
-        entries,
+        np.concatenate([np.empty(0, bool), *(sequence.is_target for sequence in flat)]),
+        np.array(sequences, _FILES["sequences"]),
+        np.array(entries, _FILES["items"]),
         notes,
+        shapes or Counter(),
+        stops,
     )
 
 
+def _largest(chunk: Chunk, column: str) -> int:
+    """The most that one of the chunk's examples can have, whichever answers are drawn."""
+    items = chunk.items
+    sides = np.stack([items["first"], items["first"] + items["good"]], axis=1).ravel()
+    most = np.maximum.reduceat(np.pad(chunk.sequences[column], (0, 1)), sides)
+    return int((most[::2] + most[1::2] * (items["bad"] > 0)).max())
+
+
 def write_corpus(folder: Path, chunks: Iterable[Chunk]) -> None:
+    sizes: Counter[str] = Counter()
     notes: Counter[str] = Counter()
-    tokens = sequences = targets = longest = most_targets = highest_id = 0
+    shapes: Counter[str] = Counter()
+    most: Counter[str] = Counter()
+    stops: set[str] = set()
     digest = xxhash.xxh3_128()
     with contextlib.ExitStack() as stack:
-        ids, is_target, index = (
-            stack.enter_context((folder / name).open("wb")) for name in ("ids", "targets", "index")
-        )
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         for chunk in chunks:
-            lengths = chunk.entries["length"]
-            chunk.entries["start"] = tokens + np.cumsum(lengths) - lengths
-            ids.write(chunk.ids.tobytes())
-            is_target.write(chunk.is_target.tobytes())
-            index.write(chunk.entries.tobytes())
-            tokens, sequences = tokens + len(chunk.ids), sequences + len(lengths)
-            targets += int(chunk.entries["targets"].sum(dtype=np.int64))
-            for part in (chunk.ids, chunk.is_target, lengths):
-                digest.update(part.tobytes())
-            longest = int(lengths.max(initial=longest))
-            most_targets = int(chunk.entries["targets"].max(initial=most_targets))
-            highest_id = int(chunk.ids.max(initial=highest_id))
             notes.update(chunk.notes)
+            shapes.update(chunk.shapes)
+            stops.update(chunk.stops)
+            if not len(chunk.items):
+                continue
+            most |= Counter(
+                highest_id=int(chunk.ids.max()),
+                longest=int(chunk.sequences["length"].max()),
+                example_tokens=_largest(chunk, "length"),
+                example_targets=_largest(chunk, "targets"),
+                example_paths=2 if chunk.items["bad"].any() else 1,
+            )
+            # Each sequence with its item's counts, so that the chunks' borders do not matter.
+            counts = np.stack([chunk.items["good"], chunk.items["bad"]], axis=1)
+            contents = chunk.sequences["digest"].copy().view("<i4").reshape(-1, 4)
+            digest.update(np.hstack([contents, counts.repeat(counts.sum(axis=1), axis=0)]))
+            chunk.sequences["start"] += sizes["ids"]
+            chunk.items["first"] += sizes["sequences"]
+            for name, file in files.items():
+                file.write(getattr(chunk, name).tobytes())
+                sizes[name] += len(getattr(chunk, name))
     summary = {
-        "sequences": sequences,
-        "tokens": tokens,
-        "targets": targets,
+        "examples": sizes["items"],
+        "tokens": sizes["ids"],
         "digest": digest.hexdigest(),
-        "longest": longest,
-        "most_targets": most_targets,
-        "highest_id": highest_id,
         "notes": notes,
+        "shapes": shapes,
+        "stops": sorted(stops),
+        "highest_id": 0,
     }
-    (folder / "summary.json").write_text(json.dumps(summary))
+    (folder / "summary.json").write_text(json.dumps(summary | most))
 
 
 class Corpus:
@@ -109,34 +173,47 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.summary = json.loads((folder / "summary.json").read_text())
-        if len(self):  # an empty file cannot be mapped
-            self._ids = np.asarray(np.memmap(folder / "ids", "<u4", "r"))
-            self._is_target = np.asarray(np.memmap(folder / "targets", bool, "r"))
-            self._index = np.asarray(np.memmap(folder / "index", _INDEX, "r"))
+        self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_text())
+        self._ids, self._is_target, self.sequences, self.items = (
+            np.asarray(np.memmap(folder / name, dtype, "r")) if len(self) else np.empty(0, dtype)
+            for name, dtype in _FILES.items()
+        )
 
     def __len__(self) -> int:
-        return self.summary["sequences"]
+        return self.summary["examples"]
 
     @property
     def largest(self) -> Shape:
         """A row that holds any one example."""
-        inputs = self.summary["longest"] - 1
-        return Shape(inputs, inputs, 1, self.summary["most_targets"])
+        inputs = self.summary["example_tokens"] - self.summary["example_paths"]
+        return Shape(inputs, inputs, self.summary["example_paths"], self.summary["example_targets"])
 
     def sequence(self, number: int) -> TokenSequence:
-        start, length, *_ = self._index[number].item()
+        start, length, *_ = self.sequences[number].item()
         span = slice(start, start + length)
         return TokenSequence(self._ids[span], self._is_target[span])
 
-    def example(self, number: int) -> Example:
-        """Reads the index alone."""
-        _, length, targets, stem_lengths, stem_hashes = self._index[number].item()
+    def example(self, number: int, seed: int = 0, epoch: int = 0) -> Example:
+        """Draws the item's answers for this epoch."""
+        first, good, bad, _ = self.items[number].item()
+        draw = xxhash.xxh3_64_intdigest(struct.pack("<2q", number, epoch), seed)
+        draw, better = divmod(draw, good)
+        return self.joined(
+            (first + better, first + good + draw % bad) if bad else (first + better,)
+        )
+
+    def joined(self, numbers: tuple[int, ...]) -> Example:
+        """The room that these sequences take in one row. It reads the index alone."""
         pieces: dict[Hashable, int] = {}
-        depth = 0
-        for end, digest in zip(stem_lengths.tolist(), stem_hashes.tolist(), strict=True):
-            if end > depth:
-                pieces[depth, digest] = end - depth
-                depth = end
-        pieces[number] = length - 1 - depth
-        return Example((number,), length - 1, targets, pieces)
+        inputs, targets = 0, []
+        for number in numbers:
+            _, length, count, stem_lengths, stem_hashes, _ = self.sequences[number].item()
+            depth = 0
+            for end, digest in zip(stem_lengths.tolist(), stem_hashes.tolist(), strict=True):
+                if end > depth:
+                    pieces[depth, digest] = end - depth
+                    depth = end
+            pieces[number] = length - 1 - depth
+            inputs += length - 1
+            targets.append(count)
+        return Example(numbers, inputs, sum(targets), targets[0], pieces)

@@ -21,6 +21,7 @@ class Example(NamedTuple):
     sequences: tuple[int, ...]  # numbers in the corpus
     length: int  # input tokens, with nothing shared
     targets: int
+    first_targets: int  # of the first sequence, which in a pair is the chosen one
     # The lengths of the pieces that make up the sequences. Equal keys mean equal tokens after an
     # equal prefix, so a row holds each key once.
     pieces: dict[Hashable, int]
@@ -54,7 +55,9 @@ class _Bin:
         return True
 
 
-class MicroBatch(NamedTuple):
+class Deal(NamedTuple):
+    """The examples of one micro-batch."""
+
     shape: Shape
     rows: list[list[Example]]  # one list a replica, which may be empty
     used: Shape  # the most that any row takes of each capacity
@@ -78,9 +81,9 @@ def _deal(
     return bins, left
 
 
-def pack(examples: Sequence[Example], shapes: Sequence[Shape], replicas: int) -> list[MicroBatch]:
+def pack(examples: Sequence[Example], shapes: Sequence[Shape], replicas: int) -> list[Deal]:
     """Fills the largest of the ascending `shapes` until a smaller one holds all that is left."""
-    micro_batches = []
+    deals = []
     left = sorted(examples, key=lambda example: -example.length)
     while left:
         for shape in shapes:
@@ -89,9 +92,9 @@ def pack(examples: Sequence[Example], shapes: Sequence[Shape], replicas: int) ->
                 break
         assert len(rest) < len(left), f"an example of {left[0].length} tokens fits no shape"
         used = Shape(*map(max, zip(*(row.used for row in bins), strict=True)))
-        micro_batches.append(MicroBatch(shape, [row.examples for row in bins], used))
+        deals.append(Deal(shape, [row.examples for row in bins], used))
         left = rest
-    return micro_batches
+    return deals
 
 
 def _ladder(sizes: list[int], price: float) -> tuple[int, ...]:

@@ -1,107 +1,135 @@
 """Turns data files into a corpus, once for each combination of files, tokenizer and settings."""
 
+import collections
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Sequence
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from jaxllm.batch import TokenSequence
-from jaxllm.data import readers
-from jaxllm.data.chat import Chat, Raw
-from jaxllm.data.corpus import Chunk, Corpus, make_chunk, write_corpus
-from jaxllm.data.formats import row_filter, to_messages
-from jaxllm.data.tokens import Tokens
+from jaxllm.data import readers, sources, token_files
+from jaxllm.data.corpus import Chunk, Corpus, write_corpus
+from jaxllm.data.encoder import Encoder, Rules
 from jaxllm.errors import UserError
-from jaxllm.files import digest_of, new_folder
+from jaxllm.files import digest_of, file_digest, new_folder, source_digest
 
 log = logging.getLogger(__name__)
 
-_CHUNK_RECORDS = 1024
+_CHUNK_RECORDS, _CHUNK_CHARS = 1024, 2**20
+_CHUNKS_ALONE = 16  # for less than this, starting workers costs more than it saves
+
+_worker_encoder: Encoder
 
 
-class Rules(NamedTuple):
-    """The settings that decide a record's tokens and targets."""
-
-    prompt: str
-    response: str
-    filter: str
-    max_length: int
-    raw: bool  # join the turns without the chat template
-    on_prompt: bool  # make every token a target
-
-
-class Encoder:
-    """Turns records into token sequences."""
-
-    def __init__(self, tokenizer: Any, rules: Rules) -> None:
-        self.rules = rules
-        self.joiner = Raw(tokenizer) if rules.raw else Chat(tokenizer)
-        self._tokens = Tokens(tokenizer)
-        self._keep = row_filter(rules.filter)
-        self._formats = [self._tokens.protect(part) for part in (rules.prompt, rules.response)]
-        # This package's own source is part of the key, so no change to it meets a stale cache.
-        source = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-        vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
-        self.key = digest_of([rules, tokenizer.chat_template, vocabulary, source])
-
-    def _cut(self, sequence: TokenSequence, notes: Counter[str]) -> TokenSequence | None:
-        """Applies the length limit, and leaves out whatever follows the last target."""
-        limit = self.rules.max_length
-        targets = np.flatnonzero(sequence.is_target)
-        if self.rules.on_prompt and len(targets):
-            targets = np.arange(1, targets[-1] + 1)
-        kept = targets[targets < limit]
-        if not len(kept):
-            reason = f"no target within data.max_length={limit}" if len(targets) else "no target"
-            notes[f"dropped: {reason}"] += 1
-            return None
-        if len(kept) < len(targets):
-            notes[f"cut to data.max_length={limit}"] += 1
-        is_target = np.zeros(kept[-1] + 1, bool)
-        is_target[kept] = True
-        return TokenSequence(sequence.ids[: len(is_target)], is_target)
-
-    def encode(self, records: Sequence[readers.Record]) -> Chunk:
-        notes: Counter[str] = Counter()
-        texts = []
-        for fields, place in records:
-            if not self._keep(fields):
-                notes["dropped: data.filter"] += 1
-                continue
-            try:
-                messages = to_messages(fields, *self._formats)
-                texts.append(self.joiner.render(self._tokens.escape(messages)))
-                texts[-1].text.encode()
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            except UnicodeEncodeError:
-                raise UserError(f"{place}: the text holds half of a surrogate pair.") from None
-        cut = [self._cut(sequence, notes) for sequence in self._tokens.encode(texts)]
-        return make_chunk([sequence for sequence in cut if sequence], notes)
+def _batches(records: Iterable[readers.Record]) -> Iterator[list[readers.Record]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += record.size
+        if len(batch) == _CHUNK_RECORDS or size >= _CHUNK_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
-def prepare(address: str, setting: str, encoder: Encoder, cache_dir: Path) -> Corpus:
+def _start_worker(tokenizer: Any, rules: Rules) -> None:
+    global _worker_encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _worker_encoder = Encoder(tokenizer, rules)
+
+
+def _encode_in_worker(records: list[readers.Record]) -> Chunk:
+    return _worker_encoder.encode(records)
+
+
+def _encode(records: Iterable[readers.Record], tokenizer: Any, rules: Rules) -> Iterator[Chunk]:
+    """Uses every core, since templates run in Python. Few chunks are in memory at once."""
+    batches = _batches(records)
+    first = list(itertools.islice(batches, _CHUNKS_ALONE))
+    if len(first) < _CHUNKS_ALONE:
+        yield from map(Encoder(tokenizer, rules).encode, first)
+        return
+    workers = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    context = multiprocessing.get_context("forkserver")  # a plain fork would copy JAX's threads
+    context.set_forkserver_preload([__name__])
+    pending: collections.deque[Future[Chunk]] = collections.deque()
+    with ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, rules)) as pool:
+        for batch in itertools.chain(first, batches):
+            pending.append(pool.submit(_encode_in_worker, batch))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _counted(chunks: Iterable[Chunk], setting: str) -> Iterator[Chunk]:
+    with tqdm(
+        desc=f"Preparing {setting}", unit=" tokens", unit_scale=True, delay=2, leave=False
+    ) as bar:
+        for chunk in chunks:
+            bar.update(len(chunk.ids))
+            yield chunk
+
+
+def prepare(
+    address: str,
+    mask_address: str,
+    setting: str,
+    get_tokenizer: Callable[[], Any],
+    rules: Rules,
+    vocabulary: int,
+    cache_dir: Path,
+) -> Corpus:
     """Opens the corpus of the files at `address`, and builds it first if need be."""
-    files = readers.find_files(address, setting)
-    key = digest_of([encoder.key, [readers.fingerprint(file, cache_dir) for file in files]])
-    folder = cache_dir / "tokens" / key
+    masks = sources.find(mask_address, setting, cache_dir) if mask_address else []
+    files = [file for file in sources.find(address, setting, cache_dir) if file not in masks]
+    tokenised = [file.kind in token_files.SUFFIXES for file in files]
+    chunks: Iterable[Chunk]
+    if any(tokenised):
+        if not all(tokenised) or rules.pairs or len(masks) not in (0, len(files)):
+            raise UserError(
+                f"{setting}: token files hold no pairs, mix with no other files, and need a mask "
+                "each or none."
+            )
+        made_with: Any = vocabulary
+        chunks = itertools.chain.from_iterable(
+            token_files.read_chunks(file, mask, rules.max_length, vocabulary)
+            for file, mask in itertools.zip_longest(files, masks)
+        )
+    elif masks:
+        raise UserError(f"A label mask needs a token file (.npy or .bin), and {address} is none.")
+    else:
+        tokenizer = get_tokenizer()
+        made_with = [
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.special_tokens_map,
+            tokenizer.chat_template,
+        ]
+        records = itertools.chain.from_iterable(map(readers.read_records, files))
+        chunks = _encode(records, tokenizer, rules)
+
+    contents = [(file.kind, file_digest(file.path, cache_dir)) for file in files + masks]
+    folder = cache_dir / "tokens" / digest_of([contents, rules, made_with, source_digest("data")])
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            records = itertools.chain.from_iterable(map(readers.read_records, files))
-            with (
-                tqdm(records, f"Tokenising {setting}", unit=" rows", delay=2, leave=False) as shown,
-                new_folder(folder) as draft,
-            ):
-                write_corpus(draft, map(encoder.encode, itertools.batched(shown, _CHUNK_RECORDS)))
+            with new_folder(folder) as draft:
+                write_corpus(draft, _counted(chunks, setting))
     corpus = Corpus(folder)
     notes = "".join(f"; {count:,} {note}" for note, count in corpus.summary["notes"].items())
     if not len(corpus):
         raise UserError(f"{setting}: {address} has no usable row{notes}.")
+    if corpus.summary["highest_id"] >= vocabulary:
+        raise UserError(
+            f"{setting} has the token id {corpus.summary['highest_id']}, but the embedding has "
+            f"{vocabulary} rows. The tokenizer does not belong to these weights."
+        )
     log.info(f"{setting}: {len(corpus):,} examples, {corpus.summary['tokens']:,} tokens{notes}")
     return corpus

@@ -1,18 +1,19 @@
-"""From a path or address to records, each with the place that it came from."""
+"""From a file to records, each with the place that it came from. Memory stays bounded."""
 
+import csv
+import functools
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-import fsspec
-from fsspec.core import OpenFile
+from fsspec.core import OpenFile, get_compression
+from fsspec.implementations.local import LocalFileSystem
 
+from jaxllm.data.sources import Source
 from jaxllm.errors import UserError
-from jaxllm.files import digest_of, file_digest
 
-MAX_RECORD_CHARS = 2**26
+MAX_RECORD_CHARS = 2**24
 _BLOCK = 2**20
 _SPACE = re.compile(r"\s*")
 
@@ -20,10 +21,14 @@ _SPACE = re.compile(r"\s*")
 class Record(NamedTuple):
     fields: dict[str, Any]
     place: str  # file and line
+    size: int  # roughly, in characters
+    # False where a long text file was cut into several records.
+    opens: bool = True
+    closes: bool = True
 
 
-def _json_values(file: IO[str], name: str) -> Iterator[tuple[Any, int]]:
-    """Streams JSON lines, or the elements of one array, with the line on which each starts."""
+def _json(file: IO[str], name: str) -> Iterator[Record]:
+    """Streams JSON lines, or the elements of one array."""
     decode = json.JSONDecoder().raw_decode
     text, at, line = "", 0, 1
 
@@ -61,7 +66,9 @@ def _json_values(file: IO[str], name: str) -> Iterator[tuple[Any, int]]:
             raise UserError(f"{name}:{line}: not valid JSON: {error.msg}.") from None
         except (RecursionError, ValueError):
             raise UserError(f"{name}:{line}: nested too deeply, or a huge number.") from None
-        yield value, line
+        if not isinstance(value, dict):
+            raise UserError(f"{name}:{line}: expected an object with named fields.")
+        yield Record(value, f"{name}:{line}", end - at)
         move_to(end)
         if array and not skip(","):
             break
@@ -70,26 +77,73 @@ def _json_values(file: IO[str], name: str) -> Iterator[tuple[Any, int]]:
         raise UserError(f"{name}:{line}: not valid JSON: {problem}.")
 
 
-def find_files(address: str, setting: str) -> list[OpenFile]:
-    system, path = fsspec.url_to_fs(address)
-    if not system.isfile(path):
-        raise UserError(f"{setting}: there is no file {address}.")
-    return [OpenFile(system, path, "rt", encoding="utf-8-sig")]
-
-
-def fingerprint(file: OpenFile, cache_dir: Path) -> str:
-    """Changes whenever the file's contents do."""
-    if "file" in file.fs.protocol:
-        return file_digest(Path(file.path), cache_dir)
-    return digest_of(file.fs.info(file.path))
-
-
-def read_records(file: OpenFile) -> Iterator[Record]:
+def _table(file: IO[str], name: str, delimiter: str) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    rows = csv.reader(file, delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = 1
     try:
-        with file as stream:
-            for value, line in _json_values(stream, file.path):
-                if not isinstance(value, dict):
-                    raise UserError(f"{file.path}:{line}: expected an object with named fields.")
-                yield Record(value, f"{file.path}:{line}")
+        for row in rows:
+            place, line = f"{name}:{line}", rows.line_num + 1
+            if not any(row):
+                continue
+            if not header:
+                header = [cell.strip() for cell in row]
+                if len(set(filter(None, header))) < len(list(filter(None, header))):
+                    raise UserError(f"{place}: two columns have the same name.")
+            elif len(row) != len(header):
+                raise UserError(f"{place}: {len(row)} cells, but the header has {len(header)}.")
+            else:
+                yield Record(dict(zip(header, row, strict=True)), place, sum(map(len, row)))
+    except csv.Error as error:
+        raise UserError(
+            f"{name}:{line}: {error}. A cell that starts with a quote must be quoted whole."
+        ) from None
+
+
+def _text(file: IO[str], name: str) -> Iterator[Record]:
+    """The file is one document, read in blocks that end with a line."""
+    blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), "")
+    block, line, opens = next(blocks, ""), 1, True
+    while block:
+        following = next(blocks, "")
+        yield Record({"text": block}, f"{name}:{line}", len(block), opens, not following)
+        block, line, opens = following, line + block.count("\n"), False
+
+
+def _parquet(source: Source) -> Iterator[Record]:
+    from pyarrow import parquet
+
+    number = 0
+    with parquet.ParquetFile(source.path, buffer_size=_BLOCK, pre_buffer=False) as file:
+        for batch in file.iter_batches(batch_size=256):
+            for fields in batch.to_pylist():
+                number += 1
+                yield Record(fields, f"{source.name}, row {number}", batch.nbytes // len(batch))
+
+
+_READERS: dict[str, Callable[[IO[str], str], Iterator[Record]]] = {
+    ".csv": functools.partial(_table, delimiter=","),
+    ".tsv": functools.partial(_table, delimiter="\t"),
+    ".txt": _text,
+}
+
+
+def read_records(source: Source) -> Iterator[Record]:
+    """Goes by the suffix, and takes any that it does not know for JSON."""
+    path = str(source.path)
+    try:
+        if source.kind == ".parquet":
+            yield from _parquet(source)
+            return
+        compression = get_compression(path, "infer")
+        with OpenFile(LocalFileSystem(), path, "rt", compression, "utf-8-sig") as file:
+            yield from _READERS.get(source.kind, _json)(file, source.name)
     except UnicodeDecodeError:
-        raise UserError(f"{file.path} is not UTF-8 text; save it as UTF-8.") from None
+        raise UserError(f"{source.name} is not UTF-8 text; save it as UTF-8.") from None
+    except UserError:
+        raise
+    except Exception as error:  # each codec has errors of its own
+        raise UserError(
+            f"{source.name} is damaged, or is not what its name says: {error}"
+        ) from None

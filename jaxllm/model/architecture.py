@@ -25,6 +25,9 @@ class Architecture:
     tied: bool
     windows: tuple[int | None, ...]  # each layer's sliding window
     biased: tuple[str, ...] = ()  # projections that have a bias
+    plain_norm: bool = False  # LayerNorm without parameters, in place of RMSNorm
+    head_norm: bool = False  # RMSNorm on each query and key head
+    clip: float | None = None  # bound on queries, keys and values
 
     @property
     def layer_parameters(self) -> int:
@@ -55,10 +58,13 @@ class Architecture:
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
+def _attention_biases(config: Any) -> tuple[str, ...]:
+    return (*_QKV, "o_proj") if config.attention_bias else ()
+
+
 def _llama(config: Any) -> dict[str, Any]:
-    attention = (*_QKV, "o_proj") if config.attention_bias else ()
     mlp = ("gate_proj", "up_proj", "down_proj") if config.mlp_bias else ()
-    return {"biased": attention + mlp}
+    return {"biased": _attention_biases(config) + mlp}
 
 
 def _mistral(config: Any) -> dict[str, Any]:
@@ -70,11 +76,22 @@ def _qwen2(config: Any) -> dict[str, Any]:
     return {"biased": _QKV, "windows": tuple(config.sliding_window if s else None for s in sliding)}
 
 
+def _qwen3(config: Any) -> dict[str, Any]:
+    return _qwen2(config) | {"biased": _attention_biases(config), "head_norm": True}
+
+
+def _olmo(config: Any) -> dict[str, Any]:
+    norm = {"plain_norm": True, "norm_epsilon": 1e-5}
+    return norm | {"biased": _attention_biases(config), "clip": config.clip_qkv}
+
+
 # By `model_type`: the fields in which each family differs from the plain decoder.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "llama": _llama,
     "mistral": _mistral,
+    "olmo": _olmo,
     "qwen2": _qwen2,
+    "qwen3": _qwen3,
 }
 
 
@@ -112,7 +129,7 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
         "head_size": head_size,
         "mlp_width": config.intermediate_size,
         "vocabulary": config.vocab_size,
-        "norm_epsilon": config.rms_norm_eps,
+        "norm_epsilon": getattr(config, "rms_norm_eps", None),
         "rope": make_rope(config.rope_parameters, head_size),
         "tied": config.tie_word_embeddings,
         "windows": (None,) * config.num_hidden_layers,

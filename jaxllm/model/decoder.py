@@ -60,14 +60,16 @@ def _named(x: Array, name: str) -> Array:
 
 
 class Norm(nnx.Module):
-    def __init__(self, make: Maker, name: str, epsilon: float, *axes: tuple[str, int]) -> None:
-        self.scale = parameter(make, f"{name}.weight", *axes)
-        self.epsilon = epsilon
+    def __init__(self, make: Maker, arch: Architecture, name: str, *axes: tuple[str, int]) -> None:
+        self.scale = None if arch.plain_norm else parameter(make, f"{name}.weight", *axes)
+        self.epsilon = arch.norm_epsilon
 
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
         wide = x.astype(jnp.float32)
-        inverse = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * inverse * self.scale[...]).astype(x.dtype)
+        if self.scale is None:
+            wide -= wide.mean(axis=-1, keepdims=True)
+        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return (wide if self.scale is None else wide * self.scale[...]).astype(x.dtype)
 
 
 class Linear(nnx.Module):
@@ -107,15 +109,18 @@ class Layer(nnx.Module):
         keys = ("heads", arch.kv_heads * arch.head_size)
         linear = functools.partial(Linear, make, arch)
 
-        def norm(name: str) -> Norm:
-            axes = ("layers", arch.layers), ("vector", arch.width)
-            return Norm(make, f"model.layers.*.{name}", arch.norm_epsilon, *axes)
+        def norm(name: str, size: int = arch.width) -> Norm:
+            return Norm(
+                make, arch, f"model.layers.*.{name}", ("layers", arch.layers), ("vector", size)
+            )
 
-        self.head_size = arch.head_size
+        self.head_size, self.clip = arch.head_size, arch.clip
         self.attention_norm = norm("input_layernorm")
         self.q = linear("self_attn.q_proj", queries, width)
         self.k = linear("self_attn.k_proj", keys, width)
         self.v = linear("self_attn.v_proj", keys, width)
+        self.q_norm = norm("self_attn.q_norm", arch.head_size) if arch.head_norm else None
+        self.k_norm = norm("self_attn.k_norm", arch.head_size) if arch.head_norm else None
         self.o = linear("self_attn.o_proj", width, queries)
         self.mlp_norm = norm("post_attention_layernorm")
         self.gate = linear("mlp.gate_proj", mlp, width)
@@ -131,6 +136,10 @@ class Layer(nnx.Module):
                 linear(h, "projections").reshape(len(h), -1, self.head_size)
                 for linear in (self.q, self.k, self.v)
             )
+            if self.clip is not None:
+                q, k, v = (jnp.clip(part, -self.clip, self.clip) for part in (q, k, v))
+            if self.q_norm and self.k_norm:
+                q, k = self.q_norm(q), self.k_norm(k)
             h = attend(rotate(q, angles), rotate(k, angles), v)
             x = _named(x + self.o(h.reshape(len(h), -1)), "projections")
         with jax.named_scope("mlp"):
@@ -147,7 +156,7 @@ class Decoder(nnx.Module):
         self.arch = arch
         self.embedding = parameter(make, "model.embed_tokens.weight", *table)
         self.layers = Layer(make, arch)
-        self.norm = Norm(make, "model.norm", arch.norm_epsilon, ("vector", arch.width))
+        self.norm = Norm(make, arch, "model.norm", ("vector", arch.width))
         self.output = None if arch.tied else parameter(make, "lm_head.weight", *table)
 
     @jax.named_scope("embedding")

@@ -22,7 +22,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
 class _Bar(tqdm):
@@ -30,6 +30,7 @@ class _Bar(tqdm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"delay": 2, "leave": False})
+        self._instances.discard(self)  # the client closes some late, which would shift our bars
 
     def display(self, *args: Any, **kwargs: Any) -> Any:
         return self.format_dict["elapsed"] >= self.delay and super().display(*args, **kwargs)
@@ -40,7 +41,7 @@ def locate(path: str, setting: str, weights: bool = False) -> Path:
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
-    patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
+    patterns = [*_SMALL_FILES, *(WEIGHT_FILES if weights else ())]
     try:
         return Path(
             huggingface_hub.snapshot_download(path, allow_patterns=patterns, tqdm_class=_Bar)
@@ -62,10 +63,14 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
-def load_tokenizer(folder: Path) -> Any:
-    if not any(
+def has_tokenizer(folder: Path) -> bool:
+    return any(
         (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
+    )
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not has_tokenizer(folder):
         raise UserError(f"{folder} has no tokenizer.json.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

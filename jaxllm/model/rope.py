@@ -65,6 +65,9 @@ def make_rope(parameters: Mapping[str, Any], head_size: int) -> Rope:
     if parameters.get("partial_rotary_factor", 1) != 1:
         raise UserError("A partial_rotary_factor other than 1 is not supported.")
     scale = choose("The model's RoPE type", parameters["rope_type"], _SCALINGS)
-    base = parameters["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-    frequencies, gain = scale(base, parameters)
+    try:
+        base = parameters["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
+        frequencies, gain = scale(base, parameters)
+    except (TypeError, KeyError):
+        raise UserError(f"The RoPE settings {parameters} lack a number.") from None
     return Rope(tuple(frequencies.tolist()), gain)

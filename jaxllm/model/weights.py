@@ -25,6 +25,14 @@ class Weight(NamedTuple):
         return self.axes[0] == "layers"
 
     @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) - self.stacked == 2
+
+    def stored_as(self, dtype: jnp.dtype) -> jnp.dtype:
+        """Vectors stay float32, so a frozen copy of a model computes just what the model does."""
+        return dtype if self.is_matrix else jnp.dtype("float32")
+
+    @property
     def spec(self) -> PartitionSpec:
         return partition(self.axes)
 
@@ -56,13 +64,20 @@ def fsdp_axis(matrix: nnx.Param) -> int:
     return axes.index(FSDP) - len(axes)
 
 
+def abstract_weights(mesh: Mesh, dtype: jnp.dtype) -> Maker:
+    return lambda w: jax.ShapeDtypeStruct(
+        w.shape, w.stored_as(dtype), sharding=NamedSharding(mesh, w.spec)
+    )
+
+
 def random_weights(mesh: Mesh, dtype: jnp.dtype, seed: int, deviation: float) -> Maker:
     """Starts weights as transformers does, with the same values on any mesh."""
 
     def make(weight: Weight) -> Array:
         sharding = NamedSharding(mesh, weight.spec)
-        if len(weight.shape) - weight.stacked == 1:
-            return jnp.full(weight.shape, weight.name.endswith(".weight"), dtype, device=sharding)
+        if not weight.is_matrix:
+            value = weight.name.endswith(".weight")
+            return jnp.full(weight.shape, value, weight.stored_as(dtype), device=sharding)
 
         def draw(key: Array) -> Array:
             return (deviation * jax.random.normal(key, weight.shape)).astype(dtype)

@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import PyTree
+import numpy as np
 
 from jaxllm.batch import Row, Targets, Totals
 from jaxllm.errors import choose
 from jaxllm.model.decoder import Decoder, Execution
+from jaxllm.objectives.base import Objective, Observation, Observed
 from jaxllm.objectives.divergences import DIVERGENCES, divergence
 from jaxllm.ops.head import Logits, Sums, project
 
 
 @dataclass(frozen=True)
-class Distill:
+class Distill(Objective):
     """Both distributions are renormalised over the teacher's top k. Both terms are token means."""
 
     vocabulary: int  # the narrower of the two heads; cross-entropy uses the student's own
@@ -35,31 +36,37 @@ class Distill:
     def _dense(self) -> bool:
         return not 0 < self.top_k < self.vocabulary
 
-    def observe(self, frozen: Decoder, row: Row, how: Execution) -> PyTree:
-        head = frozen(row, how)
+    def observation(self, frozen_width: int, dtype: np.dtype) -> Observation:
         if self._dense:  # all logits would not fit, so the loss remakes them a chunk at a time
-            return head.hidden
-        return head.map(lambda logits, _: logits.top_k(self.top_k, self.vocabulary))
+            return Observation(np.dtype([("hidden", dtype, (frozen_width,))]), sufficient=False)
+        record = np.dtype([("logits", "<f4", (self.top_k,)), ("ids", "<i4", (self.top_k,))])
+        return Observation(record, settings=(self.vocabulary,))
+
+    def observe(self, frozen: Decoder, row: Row, how: Execution) -> Observed:
+        head = frozen(row, how)
+        if self._dense:
+            return {"hidden": head.hidden}
+        logits, ids = head.map(lambda logits, _: logits.top_k(self.top_k, self.vocabulary))
+        return {"logits": logits, "ids": ids}
 
     def loss(
         self,
         model: Decoder,
-        frozen: Decoder,
+        frozen: Decoder | None,
         row: Row,
-        observed: PyTree,
+        observed: Observed,
         totals: Totals,
         how: Execution,
     ) -> Sums:
-        teacher_matrix = frozen.head_matrix(how.dtype) if self._dense else None
+        teacher_matrix = frozen.head_matrix(how.dtype) if frozen and self._dense else None
 
-        def chunk(logits: Logits, inputs: tuple[Targets, PyTree]) -> Sums:
+        def chunk(logits: Logits, inputs: tuple[Targets, Observed]) -> Sums:
             targets, observed = inputs
             if teacher_matrix is not None:
-                teacher = project(observed, teacher_matrix).whole(self.vocabulary)
+                teacher = project(observed["hidden"], teacher_matrix).whole(self.vocabulary)
                 student = logits.whole(self.vocabulary)
             else:
-                teacher, ids = observed
-                student = logits.at(ids)
+                teacher, student = observed["logits"], logits.at(observed["ids"])
             distances = divergence(
                 self.divergence,
                 teacher / (self.temperature * self.teacher_temperature),

@@ -13,7 +13,7 @@ from jaxllm.batch import Forest
 from jaxllm.errors import UserError
 from jaxllm.ops import attention_cudnn, attention_splash, attention_xla
 from jaxllm.ops.visibility import visible
-from jaxllm.parallel.runtime import full_precision
+from jaxllm.parallel.runtime import compiler_options, full_precision
 
 type Attend = Callable[
     [Float[Array, "T H E"], Float[Array, "T J E"], Float[Array, "T J E"]], Float[Array, "T H E"]
@@ -85,7 +85,9 @@ def errors_against_reference(
     )
     cotangent[tokens:] = 0
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(
+        jax.jit, static_argnums=0, compiler_options=compiler_options(jax.devices()[0])
+    )
     def run(prepare: Callable, forest: Forest, qkv: tuple, cotangent: Array) -> tuple[Array, ...]:
         with full_precision(dtype):
             out, backward = jax.vjp(prepare(forest, window), *qkv)

@@ -1,5 +1,6 @@
 """The output head: logits exist for one chunk of targets, and one share of the vocabulary."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -111,42 +112,70 @@ class Head(NamedTuple):
         )
         return self._loop(per_target, step, start)
 
+    def _gradients(
+        self, fn: Callable[[Logits, Any], Sums], per_target: PyTree
+    ) -> tuple[Sums, tuple[Float[Array, "N D"], Float[Array, "V D"]]]:
+        """fn's sums over the chunks, and the gradients of the one named "loss"."""
+        weight = self.weight
+
+        def loss(logits: Logits, inputs: PyTree) -> tuple[Array, Sums]:
+            sums = fn(logits, inputs)
+            return sums["loss"], sums
+
+        def step(first: Array, hidden: Array, inputs: PyTree, carry: tuple) -> tuple:
+            sums, d_hidden, d_weight = carry
+            gradient, more = jax.grad(loss, has_aux=True)(project(hidden, weight), inputs)
+            d_logits = gradient.shard.astype(weight.dtype)
+            d_weight += jnp.einsum(
+                "cv,cd->vd", d_logits, hidden, preferred_element_type=jnp.float32
+            )
+            d_hidden = lax.dynamic_update_slice_in_dim(d_hidden, d_logits @ weight, first, 0)
+            return jax.tree.map(jnp.add, sums, more), d_hidden, d_weight
+
+        start = self._zeros(fn, per_target), jnp.zeros_like(self.hidden), jnp.zeros(weight.shape)
+        sums, d_hidden, d_weight = self._loop(per_target, step, start)
+        return sums, (d_hidden, d_weight.astype(weight.dtype))
+
     def sum(self, fn: Callable[[Logits, Any], Sums], per_target: PyTree) -> Sums:
         """Adds fn(logits, per_target) over the chunks. Only the sum named "loss" has a gradient.
 
         That gradient is formed while each chunk's logits are at hand, so they are computed once.
         """
-        zeros = self._zeros(fn, per_target)
 
         @jax.custom_vjp
         def total(hidden: Array, weight: Array) -> Sums:
             def step(_: Array, hidden: Array, inputs: PyTree, sums: Sums) -> Sums:
                 return jax.tree.map(jnp.add, sums, fn(project(hidden, weight), inputs))
 
-            return self._replace(hidden=hidden)._loop(per_target, step, zeros)
+            head = Head(hidden, weight, self.used, self.chunk)
+            return head._loop(per_target, step, head._zeros(fn, per_target))
 
-        def forward(hidden: Array, weight: Array) -> tuple[Sums, tuple[Array, Array]]:
-            def loss(logits: Logits, inputs: PyTree) -> tuple[Array, Sums]:
-                sums = fn(logits, inputs)
-                return sums["loss"], sums
-
-            def step(first: Array, hidden: Array, inputs: PyTree, carry: tuple) -> tuple:
-                sums, d_hidden, d_weight = carry
-                gradient, more = jax.grad(loss, has_aux=True)(project(hidden, weight), inputs)
-                d_logits = gradient.shard.astype(weight.dtype)
-                return (
-                    jax.tree.map(jnp.add, sums, more),
-                    lax.dynamic_update_slice_in_dim(d_hidden, d_logits @ weight, first, 0),
-                    d_weight
-                    + jnp.einsum("cv,cd->vd", d_logits, hidden, preferred_element_type=jnp.float32),
-                )
-
-            start = (zeros, jnp.zeros_like(hidden), jnp.zeros(weight.shape, jnp.float32))
-            sums, d_hidden, d_weight = self._replace(hidden=hidden)._loop(per_target, step, start)
-            return sums, (d_hidden, d_weight.astype(weight.dtype))
-
-        def backward(gradients: tuple[Array, Array], d_sums: Sums) -> tuple[Array, ...]:
-            return tuple((x * d_sums["loss"]).astype(x.dtype) for x in gradients)
-
-        total.defvjp(forward, backward)
+        total.defvjp(
+            lambda hidden, weight: Head(hidden, weight, self.used, self.chunk)._gradients(
+                fn, per_target
+            ),
+            lambda gradients, d: tuple((x * d["loss"]).astype(x.dtype) for x in gradients),
+        )
         return total(self.hidden, self.weight)
+
+    def log_probs(self, tokens: Int[Array, " N"]) -> Float[Array, " N"]:
+        """For losses that are no sum over targets. The backward pass computes the logits again."""
+        return _log_probs(self.hidden, self.weight, self.used, tokens, self.chunk)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _log_probs(hidden: Array, weight: Array, used: Array, tokens: Array, chunk: int) -> Array:
+    return Head(hidden, weight, used, chunk).map(Logits.log_prob, tokens)
+
+
+def _log_probs_backward(chunk: int, saved: tuple, d_log_probs: Array) -> tuple:
+    hidden, weight, used, tokens = saved
+
+    def weighted(logits: Logits, inputs: tuple[Array, Array]) -> Sums:
+        return {"loss": jnp.sum(logits.log_prob(inputs[0]) * inputs[1])}
+
+    _, gradients = Head(hidden, weight, used, chunk)._gradients(weighted, (tokens, d_log_probs))
+    return *gradients, None, None
+
+
+_log_probs.defvjp(lambda *args: (_log_probs(*args), args[:4]), _log_probs_backward)

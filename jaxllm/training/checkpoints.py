@@ -1,5 +1,6 @@
 """Asynchronous Orbax checkpoints, which restore onto any mesh."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,28 +8,30 @@ import orbax.checkpoint as ocp
 
 from jaxllm.errors import UserError
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.weights import named_values
+from jaxllm.model.weights import Weight, named_values
 from jaxllm.training.optimizer import State
 
 FORMAT_VERSION = 1
-_PARTS = ("model", "first_moment", "second_moment")
 
 
-def _stored(state: State) -> dict[str, Any]:
+def _name(weight: Weight) -> str:
+    return weight.name.replace(".*", "")
+
+
+def _stored(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Plain dictionaries under Hugging Face's names, so the format outlives our class layout."""
-    return {"applied": state.applied} | {
-        part: {
-            weight.name.replace(".*", ""): value
-            for weight, value in named_values(getattr(state, part)).items()
-        }
-        for part in _PARTS
+    return {
+        key: {_name(w): x for w, x in named_values(part).items()}
+        if isinstance(part, Decoder)
+        else part
+        for key, part in parts.items()
     }
 
 
 class Checkpoints:
     """A checkpoint counts once it is complete, and older ones go only after that."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int = 0, read_only: bool = False) -> None:
         handlers = {
             # Weights hardly compress, and trying takes the cores that training needs.
             "state": ocp.PyTreeCheckpointHandler(use_compression=False),
@@ -36,12 +39,19 @@ class Checkpoints:
         }
         policy = ocp.checkpoint_managers.LatestN(keep or None)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policy, cleanup_tmp_directories=True
+            preservation_policy=policy,
+            cleanup_tmp_directories=not read_only,
+            create=not read_only,
+            read_only=read_only,
         )
         self._folder = folder
         self._manager = ocp.CheckpointManager(
             folder.resolve(), item_handlers=handlers, options=options
         )
+
+    @property
+    def steps(self) -> Sequence[int]:
+        return self._manager.all_steps()
 
     @property
     def latest(self) -> int:
@@ -52,7 +62,7 @@ class Checkpoints:
         """Returns once the state is in host memory."""
         self.wait()
         items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(_stored(state)),
+            state=ocp.args.PyTreeSave(_stored(state._asdict())),
             about=ocp.args.JsonSave({"format_version": FORMAT_VERSION}),
         )
         self._manager.save(step, args=items, force=True)
@@ -66,19 +76,31 @@ class Checkpoints:
                 f"Make room, and run the same command again. ({str(error)[:300]})"
             ) from error
 
-    def restore(self, like: State) -> State:
-        """The newest checkpoint, with the placement of `like`."""
-        about = ocp.args.Composite(about=ocp.args.JsonRestore())
-        version = self._manager.restore(self.latest, args=about)["about"]["format_version"]
+    def _item(self, step: int, name: str, wanted: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**{name: wanted}))[name]
+        except Exception as error:  # Orbax raises plain Exception for a failed read
+            raise UserError(
+                f"The checkpoint {self._folder / str(step)} does not load. If it is damaged, move "
+                f"it away to resume from the one before. ({str(error)[:300]})"
+            ) from error
+
+    def read(self, step: int, like: Mapping[str, Any]) -> dict[str, Any]:
+        """Some of a state's fields, with the types and placements of `like`."""
+        version = self._item(step, "about", ocp.args.JsonRestore())["format_version"]
         if version != FORMAT_VERSION:
             raise UserError(f"{self._folder} has format version {version}; upgrade jaxllm.")
         target = _stored(like)
         restore_args = ocp.checkpoint_utils.construct_restore_args(target)
-        items = ocp.args.Composite(state=ocp.args.PyTreeRestore(target, restore_args))
-        stored = self._manager.restore(self.latest, args=items)["state"]
+        wanted = ocp.args.PyTreeRestore(target, restore_args, partial_restore=True)
+        stored = self._item(step, "state", wanted)
 
-        def decoder(values: dict[str, Any]) -> Decoder:
-            return Decoder(like.model.arch, lambda weight: values[weight.name.replace(".*", "")])
+        def rebuilt(key: str) -> Any:
+            if not isinstance(like[key], Decoder):
+                return stored[key]
+            return Decoder(like[key].arch, lambda weight: stored[key][_name(weight)])
 
-        model, first, second = (decoder(stored[part]) for part in _PARTS)
-        return State(model, first, second, stored["applied"])
+        return {key: rebuilt(key) for key in like}
+
+    def restore(self, like: State) -> State:
+        return State(**self.read(self.latest, like._asdict()))

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import itertools
 import logging
 import math
 import time
@@ -14,26 +15,28 @@ import jax
 
 from jaxllm.batch import Shape
 from jaxllm.data.corpus import Corpus
-from jaxllm.data.loader import Update, evaluation_order, prefetch
+from jaxllm.data.loader import Update, evaluation_order, prefetch, totals_of
 from jaxllm.errors import UserError
 from jaxllm.model.decoder import Decoder
 from jaxllm.parallel.mesh import replicas
 from jaxllm.training.checkpoints import Checkpoints
+from jaxllm.training.frozen import FrozenCache
 from jaxllm.training.metrics import Metrics, peak_flops
 from jaxllm.training.optimizer import State
+from jaxllm.training.plan import Plan
 from jaxllm.training.step import Programs
 
 log = logging.getLogger(__name__)
 
 MAX_SKIPS = 3  # in a row
-_EVALUATION_BATCH = 512  # examples packed together; it does not change the result
 
 
 @dataclass
 class Loop:
     programs: Programs
-    shapes: list[Shape]
-    frozen: Decoder
+    plan: Plan
+    frozen: Decoder | None  # unless the run has none, or its results are in the cache
+    cache: FrozenCache | None
     corpus: Corpus
     order: grain.MapDataset
     steps: int
@@ -45,27 +48,33 @@ class Loop:
 
     def _flops(self, update: Update) -> int:
         """Recomputation and padding count for nothing, and a shared prefix counts once."""
-        work = update.row_tokens, update.attended, update.targets
-        trained = self.programs.state.model.arch
-        return 3 * trained.forward_flops(*work) + self.frozen.arch.forward_flops(*work)
+        work = update.row_tokens, update.attended, int(update.totals.targets)
+        frozen = self.frozen.arch.forward_flops(*work) if self.frozen else 0
+        return 3 * self.plan.models.trained.forward_flops(*work) + frozen
+
+    def _packed(
+        self, corpus: Corpus, order: grain.MapDataset, shapes: list[Shape]
+    ) -> Iterator[Update]:
+        finish = self.cache.attach if self.cache else None
+        return prefetch(corpus, order, shapes, replicas(self.plan.mesh), finish)
 
     def evaluate(self, model: Decoder) -> dict[str, float]:
         assert self.held_out is not None
-        order = evaluation_order(self.held_out, _EVALUATION_BATCH)
-        batches = prefetch(self.held_out, order, self.shapes[-1:], replicas(self.programs.mesh))
-        totals = len(self.held_out), self.held_out.summary["targets"]
-        results = self.programs.evaluate(model, self.frozen, batches, *totals)
+        order = evaluation_order(self.held_out)
+        batches = self._packed(self.held_out, order, self.plan.shapes[-1:])
+        totals = totals_of(itertools.chain.from_iterable(order))
+        results = self.programs.evaluate(model, self.frozen, batches, totals)
         return {f"eval_{name}": value for name, value in results.items()}
 
-    def updates(self, state: State, done: int) -> Iterator[tuple[State, dict[str, Any]]]:
+    def updates(self, state: State, done: int, last: int) -> Iterator[tuple[State, dict[str, Any]]]:
         """Yields the state and the metrics after each update. The next one donates that state."""
         programs, mesh = self.programs, self.programs.mesh
         peak = mesh.size * peak_flops(mesh.devices.flat[0], programs.how.dtype)
         partial = programs.zeros(programs.partial)
-        packed = prefetch(self.corpus, self.order[done : self.steps], self.shapes, replicas(mesh))
+        packed = self._packed(self.corpus, self.order[done:last], self.plan.shapes)
         placed = map(programs.place, packed)
         update = None
-        for step in range(done + 1, self.steps + 1):
+        for step in range(done + 1, last + 1):
             start = time.perf_counter()
             update = update or next(placed)
             rate = programs.optimizer.rate(step, self.steps)
@@ -81,7 +90,7 @@ class Loop:
                 "learning_rate": rate,
                 "skipped": not math.isfinite(results["loss"] + results["grad_norm"]),
                 "tokens": update.tokens,
-                "targets": update.targets,
+                "targets": update.totals.targets,
                 "computed_tokens": update.capacity,
                 "padding": 1 - update.row_tokens / update.capacity,
                 "step_seconds": seconds,
@@ -107,16 +116,17 @@ class Loop:
             evaluate(0, state.model)
         skips = 0
         try:
-            for state, line in self.updates(state, checkpoints.latest):  # noqa: B020
+            for state, line in self.updates(state, checkpoints.latest, self.steps):  # noqa: B020
                 step = line["step"]
                 metrics.write(line)
                 skips = skips + 1 if line["skipped"] else 0
                 if skips:
                     log.warning(f"Skipped update {step}: its loss or gradient is not finite.")
-                if skips >= min(MAX_SKIPS, self.steps):
+                if skips >= (min(2, step) if step == self.steps else MAX_SKIPS):
                     raise UserError(
-                        f"Stopped after {skips} non-finite updates in a row; the checkpoints are "
-                        "healthy. Lower optimizer.learning_rate, or check the models' weights."
+                        f"Stopped after {skips} non-finite updates in a row. Lower "
+                        "optimizer.learning_rate, in a new run_dir; to keep the progress, give "
+                        "model.path one of this run's checkpoints, and set optimizer.state=carry."
                     )
                 if due(step, self.eval_every):
                     evaluate(step, state.model)

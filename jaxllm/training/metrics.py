@@ -69,6 +69,17 @@ def start_wandb(settings: dict[str, str], run_id: str, folder: Path, config: dic
     return run
 
 
+def _panel(key: str) -> str:
+    """wandb groups its charts by what precedes a slash."""
+    return (
+        key
+        if key == "step"
+        else key.replace("_", "/", 1)
+        if key.startswith("eval_")
+        else f"train/{key}"
+    )
+
+
 class Metrics:
     """On opening, forgets lines past update `done`: those updates are about to run again."""
 
@@ -78,27 +89,38 @@ class Metrics:
         write_text(path, "".join(kept))
         self._file = path.open("a", buffering=1)
         self._wandb = wandb_run
-        self._bar = tqdm(
-            desc="Training",
-            initial=done,
-            total=steps,
+        self._span = done, steps
+
+    @functools.cached_property
+    def _bar(self) -> tqdm:
+        """Appears with the first update, so that compilation does not count as time left."""
+        done, steps = self._span
+        interval = 0.1 if sys.stderr.isatty() else 10
+        return tqdm(
+            None,
+            "Training",
+            steps,
+            initial=done + 1,
             unit="update",
             dynamic_ncols=True,
-            mininterval=0.1 if sys.stderr.isatty() else 10,
+            mininterval=interval,
         )
 
     def write(self, line: dict[str, Any]) -> None:
         valid = {key: value if math.isfinite(value) else None for key, value in line.items()}
         self._file.write(json.dumps(valid) + "\n")
         if self._wandb:
-            self._wandb.log(line)
+            self._wandb.log({_panel(key): value for key, value in line.items()})
         if "loss" in line:
             shown = "loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}"
-            self._bar.set_postfix_str(shown.format(**line), refresh=False)
-            self._bar.update()
+            if "reward_accuracy" in line:
+                shown += ", accuracy {reward_accuracy:.0%}"
+            self._bar.set_postfix_str(shown.format(**line), refresh=self._bar.n == line["step"])
+            self._bar.update(line["step"] - self._bar.n)
 
     def close(self) -> None:
-        self._bar.close()
+        if "_bar" in vars(self):
+            self._bar.close()
         self._file.close()
         if self._wandb:
             self._wandb.finish(exit_code=int(sys.exception() is not None))

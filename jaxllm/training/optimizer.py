@@ -29,17 +29,24 @@ class State(NamedTuple):
     applied: Int[Array, ""]  # updates, less the skipped ones
 
 
+def _projections(model: Decoder) -> Decoder:
+    """True for all weights but the embedding, norms and biases."""
+    return Decoder(model.arch, lambda w: w.is_matrix and "embed_tokens" not in w.name)
+
+
 @dataclass(frozen=True)
 class Optimizer:
     learning_rate: float
     schedule: str
     warmup: int
+    warmup_share: float
     warmup_start: float
     floor: float
     b1: float
     b2: float
     eps: float
     weight_decay: float
+    decay_all: bool
     clip_norm: float
 
     def __post_init__(self) -> None:
@@ -47,10 +54,11 @@ class Optimizer:
 
     def rate(self, step: int, steps: int) -> float:
         """The rate of update `step`, from 1: it peaks at `warmup` and is lowest at `steps`."""
-        if step <= self.warmup:
-            low, height = self.warmup_start, step / self.warmup
+        warmup = self.warmup or math.floor(round(self.warmup_share * steps, 6))
+        if step <= warmup:
+            low, height = self.warmup_start, step / warmup
         else:
-            passed = (step - self.warmup) / (steps - self.warmup)
+            passed = (step - warmup) / (steps - warmup)
             low, height = self.floor, SCHEDULES[self.schedule](passed)
         return self.learning_rate * (low + (1 - low) * height)
 
@@ -64,9 +72,12 @@ class Optimizer:
         norm = optax.tree.norm(gradient)
         if self.clip_norm:
             gradient = optax.tree.scale(jnp.minimum(1, self.clip_norm / (norm + 1e-6)), gradient)
-        adamw = optax.adamw(rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay)
+        decays = None if self.decay_all else _projections
+        adamw = optax.adamw(
+            rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay, mask=decays
+        )
         adam = optax.ScaleByAdamState(state.applied, state.first_moment, state.second_moment)
-        _, *stateless = adamw.init(None)
+        _, *stateless = adamw.init(state.model)
         changes, (adam, *_) = adamw.update(gradient, (adam, *stateless), state.model)
         updated = State(optax.apply_updates(state.model, changes), adam.mu, adam.nu, adam.count)
         healthy = jnp.isfinite(norm) & jnp.isfinite(loss)

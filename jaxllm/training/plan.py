@@ -12,12 +12,11 @@ from jaxllm.batch import Shape, TokenSequence, round_up
 from jaxllm.data.packing import Example, choose_shapes
 from jaxllm.data.rows import lay_out
 from jaxllm.errors import UserError, choose
-from jaxllm.model.architecture import Architecture
 from jaxllm.model.decoder import RECOMPUTE, Execution
 from jaxllm.ops import attention
 from jaxllm.parallel.mesh import TENSOR, make_mesh, replicas
 from jaxllm.parallel.runtime import PLATFORMS
-from jaxllm.training.memory import Footprint
+from jaxllm.training.memory import Footprint, Models
 
 _DTYPES = {name: jnp.dtype(name) for name in ("float32", "bfloat16")}
 
@@ -26,13 +25,14 @@ class Wishes(NamedTuple):
     """The user's choices; "auto" and 0 leave one to us."""
 
     mesh: Mapping[str, int]
-    dtype: str = "auto"
+    dtype: jnp.dtype
     attention: str = "auto"
     recompute: str = "auto"
     row_tokens: int = 0
 
 
 class Plan(NamedTuple):
+    models: Models
     mesh: jax.sharding.Mesh
     how: Execution
     shapes: list[Shape]
@@ -46,28 +46,34 @@ class Plan(NamedTuple):
         )
 
 
+def compute_type(name: str, device: jax.Device) -> jnp.dtype:
+    return choose(
+        "model.dtype", name, {"auto": _DTYPES[PLATFORMS[device.platform].dtype]} | _DTYPES
+    )
+
+
 def make_plan(
-    arch: Architecture,
-    frozen: Architecture,
+    models: Models,
     wishes: Wishes,
     devices: Sequence[jax.Device],
     memory: int,
     updates: Sequence[Sequence[Example]],
     largest: Shape,
+    longest: int,
     steps: int,
 ) -> Plan:
-    """`updates` is a sample of the run's `steps` updates; `largest` bounds any one example."""
-    platform = PLATFORMS[devices[0].platform]
-    dtype = choose("model.dtype", wishes.dtype, {"auto": _DTYPES[platform.dtype]} | _DTYPES)
-    best = {attention.best_backend(devices[0], dtype, a.head_size) for a in (arch, frozen)}
+    """`updates` samples the run's `steps`; `largest` bounds an example, `longest` a sequence."""
+    platform, dtype = PLATFORMS[devices[0].platform], wishes.dtype
+    best = {attention.best_backend(devices[0], dtype, arch.head_size) for arch in models.all}
     fastest = best.pop() if len(best) == 1 else "xla"
     backend = choose(
         "model.attention", wishes.attention, {"auto": fastest, fastest: fastest, "xla": "xla"}
     )
     choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
 
-    footprint = Footprint(arch, frozen, dtype.itemsize, platform.head_chunk)
-    dimensions = arch.split_dimensions("model") | frozen.split_dimensions("teacher")
+    footprint = Footprint(models, dtype.itemsize, platform.head_chunk)
+    dimensions = models.trained.split_dimensions("model")
+    dimensions |= models.frozen.split_dimensions("teacher") if models.frozen else {}
     fsdp = footprint.wanted_fsdp(max(wishes.mesh[TENSOR], 1), memory)
     mesh = make_mesh(devices, wishes.mesh, dimensions, fsdp)
     weights = footprint.weight_bytes * mesh.shape["data"] / mesh.size
@@ -94,11 +100,11 @@ def make_plan(
     recompute, row_tokens = footprint.plan(mesh.shape, memory, wishes.recompute, least, wanted)
     if row_tokens < wanted:
         shapes = shapes_up_to(row_tokens)
-    kernel = attention.Attention(backend, platform.attention_block, round_up(largest.tokens, 64))
-    return Plan(mesh, Execution(dtype, kernel, recompute, platform.head_chunk), shapes)
+    kernel = attention.Attention(backend, platform.attention_block, round_up(longest, 64))
+    return Plan(models, mesh, Execution(dtype, kernel, recompute, platform.head_chunk), shapes)
 
 
-def check_attention(plan: Plan, archs: Sequence[Architecture]) -> None:
+def check_attention(plan: Plan) -> None:
     """Stops the run unless the kernel agrees with the reference on a small forest."""
     kernel, dtype = plan.how.attention._replace(longest=160), plan.how.dtype
     stem = np.arange(70)
@@ -113,7 +119,7 @@ def check_attention(plan: Plan, archs: Sequence[Architecture]) -> None:
     tensor = plan.mesh.shape[TENSOR]
     cases = {
         ((a.heads // tensor, a.kv_heads // tensor, a.head_size), window and min(window, 50))
-        for a in archs
+        for a in plan.models.all
         for window in a.windows
     }
     for heads, window in cases:

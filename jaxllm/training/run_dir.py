@@ -16,7 +16,9 @@ from jaxllm.errors import UserError
 from jaxllm.files import write_text
 from jaxllm.training.checkpoints import FORMAT_VERSION
 
-_OUTPUTS = ("metrics.jsonl", "checkpoints", "export")
+MODEL_FILES = "model_files"  # config, tokenizer and template
+_RESULTS = ("metrics.jsonl", "checkpoints", "export")
+_OTHERS = ("config.json", MODEL_FILES, "profile")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
 
 
@@ -33,21 +35,41 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _read_record(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        record = json.loads((folder / "run.json").read_bytes())
+        if isinstance(record, dict) and "jaxllm" in record.get("versions", ()):
+            return record
+    return None
+
+
 def earlier_record(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     """The record of the run that this one continues, if any.
 
     `identity` holds all that decides the result. A folder with another run's results is refused.
     """
-    results = [
-        path.name
-        for path in (folder / name for name in _OUTPUTS)
-        if (any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size)
-    ]
+
+    def present(names: tuple[str, ...]) -> list[str]:
+        return [
+            path.name
+            for path in (folder / name for name in names)
+            if (any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size)
+        ]
+
+    record = _read_record(folder)
+    if record is None:
+        if foreign := present(("run.json", *_RESULTS, *_OTHERS)):
+            raise UserError(
+                f"{folder} holds another program's {foreign[0]}. Choose another run_dir."
+            )
+        return None
+    results = present(_RESULTS)
     if not results:
         return None
-    if not (folder / "run.json").exists():
-        raise UserError(f"{folder} holds another program's {results[0]}. Choose another run_dir.")
-    record = json.loads((folder / "run.json").read_bytes())
+    if "export" in results and "checkpoints" not in results:
+        raise UserError(
+            f"{folder} holds a finished run without its checkpoints. Choose another run_dir."
+        )
     if record["format_version"] != FORMAT_VERSION:
         raise UserError(f"{folder} has format version {record['format_version']}; upgrade jaxllm.")
     changes = [

@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
 
 from jaxllm.batch import Row, Shape, Totals
 from jaxllm.data.loader import Update
 from jaxllm.data.rows import lay_out
-from jaxllm.model.architecture import Architecture
-from jaxllm.model.decoder import Decoder, Execution
-from jaxllm.model.weights import Weight
-from jaxllm.objectives.base import Objective
+from jaxllm.model.decoder import Decoder
+from jaxllm.model.pretrained import Moments
+from jaxllm.model.weights import Weight, abstract_weights
+from jaxllm.objectives.base import Objective, Observed
 from jaxllm.parallel import runtime
 from jaxllm.parallel.mesh import AXES, REPLICAS, TENSOR, replicas
 from jaxllm.training.optimizer import Optimizer, State
+from jaxllm.training.plan import Plan
 
 
 class Partial(NamedTuple):
@@ -45,15 +46,8 @@ def _specs(tree: PyTree) -> PyTree:
 class Programs:
     """Compiles ahead of time and calls the executables, so nothing can compile mid-run."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        arch: Architecture,
-        frozen_arch: Architecture,
-        objective: Objective,
-        optimizer: Optimizer,
-        how: Execution,
-    ) -> None:
+    def __init__(self, plan: Plan, objective: Objective, optimizer: Optimizer) -> None:
+        (arch, frozen, cached), mesh, how, _ = plan
         self.mesh, self.objective, self.optimizer, self.how = mesh, objective, optimizer, how
         self.compiled: dict[tuple[str, Shape | None], Any] = {}
 
@@ -63,20 +57,28 @@ class Programs:
             return self._abstract((int(count), *weight.shape), P(copies, *weight.spec))
 
         # Shapes, types and placements of the programs' arguments.
-        model = Decoder(arch, lambda w: self._abstract(w.shape, w.spec))
+        model = Decoder(arch, abstract_weights(mesh, jnp.dtype("float32")))
         self.state = State(model, model, model, self._abstract((), P(), jnp.int32))
-        self.frozen = Decoder(frozen_arch, lambda w: self._abstract(w.shape, w.spec, how.dtype))
+        self.frozen = Decoder(frozen, abstract_weights(mesh, how.dtype)) if frozen else None
+        self._resident = None if cached else self.frozen
+        self._record = (
+            objective.observation(frozen.width, how.dtype).record if frozen else np.dtype([])
+        )
         metrics = self._abstract((mesh.size, len(objective.metrics)), P(AXES))
         self.partial = Partial(Decoder(arch, per_copy), metrics)
 
     def _abstract(self, shape: tuple[int, ...], spec: P, dtype: Any = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
+    def _empty(self, shape: Shape) -> tuple[Row, dict[str, np.ndarray]]:
+        records = np.zeros(shape.targets, self._record)
+        return lay_out([], shape), {name: records[name] for name in self._record.names or ()}
+
     def _observe(self, frozen: Decoder, rows: Row) -> PyTree:
         return _stacked(self.objective.observe(frozen, _first(rows), self.how))
 
     def _measure(
-        self, metrics: Array, model: Decoder, frozen: Decoder, batch: PyTree, totals: Totals
+        self, metrics: Array, model: Decoder, frozen: Decoder | None, batch: PyTree, totals: Totals
     ) -> tuple[Float[Array, ""], Array]:
         row, observed = _first(batch)
         sums = self.objective.loss(model, frozen, row, observed, totals, self.how)
@@ -100,7 +102,9 @@ class Programs:
         state, metrics["grad_norm"] = self.optimizer.apply(state, gradient, metrics["loss"], rate)
         return state, jax.tree.map(jnp.zeros_like, partial), metrics
 
-    def trace(self, shapes: Sequence[Shape], evaluate: bool) -> Iterable[tuple[Any, Any]]:
+    def trace(
+        self, shapes: Sequence[Shape], observe: bool, evaluate: bool
+    ) -> Iterable[tuple[Any, Any]]:
         """Yields each program's key and its trace. Evaluation uses the largest shape alone."""
 
         def per_device(fn: Callable, args: tuple, out_specs: PyTree, donate: Any = ()) -> Any:
@@ -109,18 +113,19 @@ class Programs:
             )
             return jax.jit(mapped, donate_argnums=donate).trace(*args)
 
+        def per_replica(x: np.ndarray) -> Any:
+            return self._abstract((replicas(self.mesh), *x.shape), P(REPLICAS), x.dtype)
+
         scalar = self._abstract((), P())
+        totals = Totals(*[scalar] * len(Totals._fields))
         for shape in reversed(shapes):
-            rows = jax.tree.map(
-                lambda x: self._abstract((replicas(self.mesh), *x.shape), P(REPLICAS), x.dtype),
-                lay_out([], shape),
-            )
-            observe = per_device(self._observe, (self.frozen, rows), P(REPLICAS))
-            observed = jax.tree.map(
-                lambda x: self._abstract(x.shape, P(REPLICAS), x.dtype), observe.out_info
-            )
-            inputs = (self.state.model, self.frozen, (rows, observed), Totals(scalar, scalar))
-            yield ("observe", shape), observe
+            batch = jax.tree.map(per_replica, self._empty(shape))
+            inputs = (self.state.model, self._resident, batch, totals)
+            if observe:
+                yield (
+                    ("observe", shape),
+                    per_device(self._observe, (self.frozen, batch[0]), P(REPLICAS)),
+                )
             yield (
                 ("accumulate", shape),
                 per_device(self._accumulate, (self.partial, *inputs), _specs(self.partial), 0),
@@ -135,7 +140,9 @@ class Programs:
         apply = jax.jit(self._apply, donate_argnums=(0, 1), out_shardings=(*kept, scalar.sharding))
         yield ("apply", None), apply.trace(self.state, self.partial, scalar)
 
-    def compile(self, shapes: Sequence[Shape], evaluate: bool, platform: str | None = None) -> None:
+    def compile(
+        self, shapes: Sequence[Shape], observe: bool, evaluate: bool, platform: str | None = None
+    ) -> None:
         """Compiles in parallel. `platform` names a target for which this machine has no device."""
         options = runtime.compiler_options(self.mesh.devices.flat[0])
         with (
@@ -147,50 +154,78 @@ class Programs:
                 key: pool.submit(
                     traced.lower(lowering_platforms=platform and (platform,)).compile, options
                 )
-                for key, traced in self.trace(shapes, evaluate)
+                for key, traced in self.trace(shapes, observe, evaluate)
             }
         self.compiled = {key: job.result() for key, job in jobs.items()}
 
     def zeros(self, like: PyTree) -> PyTree:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), like)
 
-    def start(self, model: Decoder) -> State:
+    def start(self, model: Decoder, moments: Moments | None) -> State:
         """The state before update 1."""
-        return State(model, *self.zeros(self.state[1:]))
+        if moments is None:
+            return State(model, *self.zeros(self.state[1:]))
+        applied = jax.device_put(np.int32(moments.applied), self.state.applied.sharding)
+        return State(model, moments.first, moments.second, applied)
+
+    def put(self, per_replica: PyTree) -> PyTree:
+        return jax.device_put(per_replica, NamedSharding(self.mesh, P(REPLICAS)))
 
     def place(self, update: Update) -> Update:
         """Starts copying the update's rows to their devices."""
-        sharding = NamedSharding(self.mesh, P(REPLICAS))
-        placed = [(shape, jax.device_put(rows, sharding)) for shape, rows in update.micro_batches]
+        placed = [
+            batch._replace(rows=self.put(batch.rows), observed=self.put(batch.observed))
+            for batch in update.micro_batches
+        ]
         return update._replace(micro_batches=placed)
 
+    def observe(self, frozen: Decoder, shape: Shape, rows: Row) -> Observed:
+        return self.compiled["observe", shape](frozen, rows)
+
+    def warm_up(self, model: Decoder | None, frozen: Decoder | None) -> None:
+        """Runs each program that these models allow on empty rows, unless on a CPU.
+
+        A GPU sets its libraries up on first use, and a shape that is too large fails here and not
+        hours into the run.
+        """
+        if self.mesh.devices.flat[0].platform == "cpu":
+            return
+        for name, shape in self.compiled:
+            if shape is None:
+                continue
+            copies = [self._empty(shape)] * replicas(self.mesh)
+            rows, observed = self.put(jax.tree.map(lambda *parts: np.stack(parts), *copies))
+            if name == "observe" and frozen is not None:
+                jax.block_until_ready(self.observe(frozen, shape, rows))
+            elif name != "observe" and model is not None:
+                sums = self.zeros(self.partial if name == "accumulate" else self.partial.metrics)
+                totals = Totals(*np.ones(len(Totals._fields), np.float32))
+                jax.block_until_ready(
+                    self.compiled[name, shape](sums, model, frozen, (rows, observed), totals)
+                )
+
     def _over_rows(
-        self, name: str, sums: PyTree, model: Decoder, frozen: Decoder, update: Update
+        self, name: str, sums: PyTree, model: Decoder, frozen: Decoder | None, update: Update
     ) -> PyTree:
-        totals = Totals(*np.float32([update.examples, update.targets]))
-        for shape, rows in update.micro_batches:
-            observed = self.compiled["observe", shape](frozen, rows)
+        totals = Totals(*np.float32(update.totals))
+        for shape, rows, _, cached in update.micro_batches:
+            observed = (cached or {}) if frozen is None else self.observe(frozen, shape, rows)
             sums = self.compiled[name, shape](sums, model, frozen, (rows, observed), totals)
         return sums
 
     def update(
-        self, state: State, partial: Partial, frozen: Decoder, update: Update, rate: float
+        self, state: State, partial: Partial, frozen: Decoder | None, update: Update, rate: float
     ) -> tuple[State, Partial, dict[str, Array]]:
         """Queues a whole update without waiting for it. `state` and `partial` are donated."""
         partial = self._over_rows("accumulate", partial, state.model, frozen, update)
         return self.compiled["apply", None](state, partial, np.float32(rate))
 
     def evaluate(
-        self,
-        model: Decoder,
-        frozen: Decoder,
-        batches: Iterable[Update],
-        examples: int,
-        targets: int,
+        self, model: Decoder, frozen: Decoder | None, batches: Iterable[Update], totals: Totals
     ) -> dict[str, float]:
         """The metrics of one update that held all `batches`, whose totals are given."""
         sums = self.zeros(self.partial.metrics)
         for batch in batches:
-            batch = self.place(batch._replace(examples=examples, targets=targets))
+            batch = self.place(batch._replace(totals=totals))
             sums = self._over_rows("measure", sums, model, frozen, batch)
         return dict(zip(self.objective.metrics, sums.sum(axis=0).tolist(), strict=True))

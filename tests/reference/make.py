@@ -1,4 +1,4 @@
-"""Writes the reference values that the tests read, using PyTorch and transformers alone.
+"""Writes the reference values that the tests read, using PyTorch, transformers and TRL alone.
 
     make reference
 
@@ -9,13 +9,23 @@ their formulas, on one unpadded sequence at a time.
 import itertools
 import json
 import shutil
+import tempfile
+import zlib
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
+import trl
+import yaml
+from datasets import Dataset
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.functional import logsigmoid
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from trl.experimental.cpo import CPOTrainer
+from trl.experimental.orpo import ORPOTrainer
 
 DATA = Path(__file__).parent / "data"
 SAMPLE = Path(__file__).parents[2] / "jaxllm/samples/math_train.jsonl"
@@ -71,6 +81,8 @@ MODELS = {
         "sliding_window": 8,
         "use_sliding_window": False,
     },
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "olmo": {"model_type": "olmo", "tie_word_embeddings": True, "clip_qkv": 2.0},
     "qwen2_long": {
         "model_type": "qwen2",
         "sliding_window": 16,
@@ -102,6 +114,21 @@ RUNS = {
     ),
     "js_divergence": ("qwen2", "llama2", {"divergence": "js_divergence", "weight": 0.5}),
     "adaptive_kl": ("qwen2", "llama3", {"divergence": "adaptive_kl", "top_k": 0}),
+}
+DPO = {
+    "loss": "sigmoid",
+    "beta": 0.3,
+    "sft_weight": 0.0,
+    "label_smoothing": 0.0,
+    "simpo_margin": 0.4,
+}
+DPO_RUNS = {
+    "sigmoid": ("llama3", {"sft_weight": 0.2}),
+    "smoothed": ("qwen3", {"label_smoothing": 0.1}),
+    "hinge": ("llama3", {"loss": "hinge"}),
+    "ipo": ("llama3", {"loss": "ipo"}),
+    "simpo": ("llama3", {"loss": "simpo", "beta": 2.0}),
+    "orpo": ("llama3", {"loss": "orpo"}),
 }
 
 
@@ -203,47 +230,204 @@ def distill_loss(student, teacher, batch, settings):
     return (1 - weight) * torch.cat(cross_entropies).mean() + weight * torch.cat(distances).mean()
 
 
-def train(model, loss_of, examples):
-    """Three updates in file order. The held-out loss is on the next ten examples."""
+def adamw(groups):
     o = OPTIMIZER
-    adamw = torch.optim.AdamW(
-        model.parameters(), o["learning_rate"], (o["b1"], o["b2"]), o["eps"], o["weight_decay"]
+    return torch.optim.AdamW(
+        groups, o["learning_rate"], (o["b1"], o["b2"]), o["eps"], o["weight_decay"]
     )
+
+
+def train(model, loss_of, examples, optimizer=None):
+    """Three updates in file order. The held-out loss is on the next ten examples."""
+    optimizer = optimizer or adamw(model.parameters())
     losses, norms = [], []
     for start in range(0, BATCH * UPDATES, BATCH):
         loss = loss_of(examples[start : start + BATCH])
-        adamw.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
-        adamw.step()
+        optimizer.step()
     held_out = loss_of(examples[BATCH * UPDATES :][:10]).item()
     return {"loss": losses, "grad_norm": norms, "eval_loss": held_out}
 
 
+def named(**sections):
+    sections = {"optimizer": OPTIMIZER} | sections
+    return {f"{name}.{key}": x for name, section in sections.items() for key, x in section.items()}
+
+
+def examples_for(model):
+    return list(map(partial(encode, tokenizer_of(model)), ROWS))
+
+
 def distill(student_name, teacher_name, changes):
     student, teacher, settings = load(student_name), load(teacher_name), DISTILL | changes
-    tokenizer = tokenizer_of(student)
-    examples = [encode(tokenizer, row) for row in ROWS]
     results = train(
-        student, lambda batch: distill_loss(student, teacher, batch, settings), examples
+        student, partial(distill_loss, student, teacher, settings=settings), examples_for(student)
     )
-    named = itertools.chain(
-        (("distill." + key, value) for key, value in settings.items()),
-        (("optimizer." + key, value) for key, value in OPTIMIZER.items()),
+    return {
+        "model": student_name,
+        "teacher": teacher_name,
+        "settings": named(distill=settings),
+    } | results
+
+
+def log_probs(model, example):
+    ids, prompt = example
+    logits = model(ids[None]).logits[0, prompt - 1 : -1]
+    return logits.log_softmax(-1).gather(-1, ids[prompt:, None])[:, 0]
+
+
+def sft_loss(model, batch):
+    return -torch.cat([log_probs(model, example) for example in batch]).mean()
+
+
+def sft(name, decay_all):
+    model = load(name)
+    spared = [
+        p for n, p in model.named_parameters() if not decay_all and (p.ndim == 1 or "embed" in n)
+    ]
+    others = [p for p in model.parameters() if not any(p is other for other in spared)]
+    optimizer = adamw([{"params": others}, {"params": spared, "weight_decay": 0.0}])
+    results = train(model, partial(sft_loss, model), examples_for(model), optimizer)
+    return {"model": name, "settings": named() | {"optimizer.decay_all": decay_all}} | results
+
+
+def in_olmo_layout(tensors):
+    result = {"transformer.wte.weight": tensors["model.embed_tokens.weight"]}
+    fused = {
+        "att_proj": ("self_attn.q", "self_attn.k", "self_attn.v"),
+        "attn_out": ("self_attn.o",),
+        "ff_proj": ("mlp.up", "mlp.gate"),
+        "ff_out": ("mlp.down",),
+    }
+    for layer in range(BASE["num_hidden_layers"]):
+        for name, parts in fused.items():
+            matrices = [tensors[f"model.layers.{layer}.{part}_proj.weight"] for part in parts]
+            result[f"transformer.blocks.{layer}.{name}.weight"] = torch.cat(matrices)
+    return {name: tensor.detach().clone() for name, tensor in result.items()}
+
+
+def sft_from_olmo_checkpoint():
+    """Trains, saves as OLMo's trainer does, and trains on with the same Adam state."""
+    model = load("olmo")
+    optimizer, examples = adamw(model.parameters()), examples_for(model)
+    train(model, partial(sft_loss, model), examples[40:], optimizer)
+    folder = DATA / "olmo_original"
+    folder.mkdir()
+    parameters = dict(model.named_parameters())
+    torch.save(in_olmo_layout(parameters), folder / "model.pt")
+    first, second = (
+        in_olmo_layout({name: optimizer.state[p][moment] for name, p in parameters.items()})
+        for moment in ("exp_avg", "exp_avg_sq")
     )
-    return {"model": student_name, "teacher": teacher_name, "settings": dict(named)} | results
+    step = torch.tensor(float(UPDATES))
+    state = {
+        name: {"step": step, "exp_avg": first[name], "exp_avg_sq": second[name]} for name in first
+    }
+    torch.save({"state": state, "param_groups": [{"params": list(state)}]}, folder / "optim.pt")
+    sizes = {"d_model": 32, "n_heads": 4, "n_kv_heads": 2, "n_layers": 2, "mlp_ratio": 3}
+    kinds = {"rope": True, "include_bias": False, "layer_norm_with_affine": False, "clip_qkv": 2.0}
+    tokens = {"vocab_size": 500, "embedding_size": 512, "eos_token_id": 0, "pad_token_id": 1}
+    (folder / "config.yaml").write_text(yaml.safe_dump({"model": sizes | kinds | tokens}))
+    results = train(model, partial(sft_loss, model), examples, optimizer)
+    return {"model": folder.name, "settings": named() | {"optimizer.state": "carry"}} | results
+
+
+def scores(model, pairs):
+    """Summed log-probabilities and lengths, as [pair, side]."""
+    each = [[log_probs(model, side) for side in pair] for pair in pairs]
+    sums = torch.stack([torch.stack([x.sum() for x in pair]) for pair in each])
+    return sums, torch.tensor([[len(x) for x in pair] for pair in each])
+
+
+def dpo_loss(model, reference, pairs, settings):
+    beta, smoothing, kind = settings["beta"], settings["label_smoothing"], settings["loss"]
+    sums, lengths = scores(model, pairs)
+    ratios, means = sums - scores(reference, pairs)[0].detach(), sums / lengths
+    odds = means.exp() / (1 - means.exp())
+    lead = beta * (ratios[:, 0] - ratios[:, 1])
+    losses = {
+        "sigmoid": -(1 - smoothing) * logsigmoid(lead) - smoothing * logsigmoid(-lead),
+        "hinge": (1 - lead).relu(),
+        "ipo": (-(ratios / lengths).diff()[:, 0] - 1 / (2 * beta)) ** 2,
+        "simpo": -logsigmoid(beta * (means[:, 0] - means[:, 1]) - settings["simpo_margin"]),
+        "orpo": -beta * logsigmoid((odds[:, 0] / odds[:, 1]).log()),
+    }[kind]
+    weight = settings["sft_weight"] + (kind == "orpo")
+    return losses.mean() - weight * sums[:, 0].sum() / lengths[:, 0].sum()
+
+
+class TokenisedDPO(trl.DPOTrainer):
+    def _prepare_dataset(self, dataset, *_):
+        return dataset
+
+
+@torch.no_grad()
+def trl_preference_loss(model, reference, pairs, settings):
+    kind = settings["loss"]
+    sums, lengths = scores(model, pairs)
+    trainer = SimpleNamespace(
+        accelerator=SimpleNamespace(device="cpu"),
+        beta=settings["beta"],
+        loss_type=kind,
+        label_smoothing=settings["label_smoothing"],
+        simpo_gamma=settings["simpo_margin"],
+        alpha=0.0,
+    )
+    if kind == "orpo":
+        return -ORPOTrainer.odds_ratio_loss(trainer, *(sums / lengths).T)[0].mean().item()
+    if kind == "simpo" or settings["label_smoothing"]:  # TRL smooths labels in this trainer alone
+        values = sums / lengths if kind == "simpo" else sums - scores(reference, pairs)[0]
+        return CPOTrainer.cpo_loss(trainer, *values.T)[0].mean().item()
+    rows = [
+        {"prompt_ids": a[:n].tolist(), "chosen_ids": a[n:].tolist(), "rejected_ids": b[n:].tolist()}
+        for (a, n), (b, _) in pairs
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        options = trl.DPOConfig(
+            scratch, beta=settings["beta"], loss_type=[kind], use_cpu=True, bf16=False
+        )
+        data, tokenizer = Dataset.from_list(rows), tokenizer_of(model)
+        dpo = TokenisedDPO(
+            model, reference, options, train_dataset=data, processing_class=tokenizer
+        )
+        return dpo.compute_loss(dpo.model.eval(), dpo.data_collator(rows)).item()
+
+
+def dpo(name, changes):
+    """A question's rejected answer is the next question's answer."""
+    model, reference, settings = load(name), load(name), DPO | changes
+    tokenizer = tokenizer_of(model)
+    pairs = [
+        (encode(tokenizer, row), encode(tokenizer, row | {"answer": other["answer"]}))
+        for row, other in itertools.pairwise(ROWS[:29])
+    ]
+    results = train(model, partial(dpo_loss, model, reference, settings=settings), pairs)
+    by_trl = trl_preference_loss(model, reference, pairs[18:], settings)
+    return {
+        "model": name,
+        "settings": named(dpo=settings),
+        "eval_preference_loss": by_trl,
+    } | results
 
 
 def main():
     shutil.rmtree(DATA, ignore_errors=True)
     write_tokenizer()
-    for seed, (name, config) in enumerate(MODELS.items()):
-        torch.manual_seed(seed)
+    for name, config in MODELS.items():
+        torch.manual_seed(zlib.crc32(name.encode()))
         write_model(name, BASE | config)
     results = {
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "versions": {m.__name__: m.__version__ for m in (torch, transformers, trl)},
         "distill": {name: distill(*run) for name, run in RUNS.items()},
+        "sft": {
+            "qwen3": sft("qwen3", decay_all=True),
+            "partial_decay": sft("llama_biased", decay_all=False),
+            "olmo_original": sft_from_olmo_checkpoint(),
+        },
+        "dpo": {name: dpo(*run) for name, run in DPO_RUNS.items()},
     }
     (DATA / "training.json").write_text(json.dumps(results, indent=1) + "\n")
 

@@ -1,0 +1,154 @@
+"""From records to examples: rendering, tokenising, and the length limit."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxllm.batch import TokenSequence
+from jaxllm.data.chat import Chat, Raw
+from jaxllm.data.corpus import Chunk, Item, make_chunk
+from jaxllm.data.formats import Patterns, read_record, row_filter
+from jaxllm.data.readers import Record
+from jaxllm.data.rows import common_prefix
+from jaxllm.data.tokens import Text, Tokens
+from jaxllm.errors import UserError
+
+_TEXT = "raw text"
+
+
+class Rules(NamedTuple):
+    """The settings that decide a record's tokens and targets."""
+
+    max_length: int
+    patterns: Patterns = Patterns()
+    filter: str = ""
+    raw: bool = False  # join the turns without the chat template
+    on_prompt: bool = False  # make every token a target
+    pairs: bool = False  # keep the bad answers, and insist on them
+
+
+class _Rendered(NamedTuple):
+    shape: str
+    good: list[Text]
+    bad: list[Text]
+    notes: set[str]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, rules: Rules) -> None:
+        self.tokenizer, self.rules = tokenizer, rules
+        self._tokens = Tokens(tokenizer)
+        self._filter = row_filter(rules.filter)
+        self._patterns = Patterns(*map(self._tokens.protect, rules.patterns))
+
+    @functools.cached_property
+    def _raw(self) -> Raw:
+        return Raw(self.tokenizer)
+
+    @functools.cached_property
+    def _chat(self) -> Chat | Raw:
+        return self._raw if self.rules.raw else Chat(self.tokenizer)
+
+    def _render(self, record: Record) -> _Rendered | str:
+        """Returns the texts, or the reason for dropping the record."""
+        if (fields := self._filter(record.fields)) is None:
+            return "data.filter"
+        found = read_record(fields, self._patterns, self.rules.raw)
+        if self.rules.pairs and (isinstance(found, str) or found.bad is None):
+            raise UserError(
+                "DPO needs a better and a worse answer, in `chosen` and `rejected` or in lists "
+                "`pos` and `neg`. For other fields, set data.response and data.rejected."
+            )
+        if isinstance(found, str):
+            text = self._tokens.escape(found) if self._patterns.response else found
+            document = self._raw.document(text, record.opens, record.closes)
+            return _Rendered(_TEXT, [document], [], set()) if found.strip() else "no text"
+
+        bad = (found.bad or []) if self.rules.pairs else []
+        if not (found.good and all(found.good)) or (self.rules.pairs and not bad):
+            return "an empty list of answers or messages"
+        notes = set() if self.rules.pairs or found.bad is None else {"with bad answers left unused"}
+        context, tools, answers = self._tokens.escape(
+            [found.context, found.tools, found.good + bad]
+        )
+        texts = [self._chat.render(context, answer, tools, notes) for answer in answers]
+        return _Rendered(found.shape, texts[: len(found.good)], texts[len(found.good) :], notes)
+
+    def _windows(self, document: TokenSequence, notes: set[str]) -> list[Item]:
+        """Windows overlap by one token, so that every token but the first is a target once."""
+        limit, ids = self.rules.max_length, document.ids
+        windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
+        if len(windows) > 1:
+            notes.add(f"split into windows of data.max_length={limit}")
+        return [Item([TokenSequence(window, np.arange(len(window)) > 0)]) for window in windows]
+
+    def _cut(self, sequence: TokenSequence, first: int, notes: set[str]) -> TokenSequence | None:
+        """Starts the targets at `first`, and leaves out all after the last one within the limit."""
+        limit, is_target = self.rules.max_length, sequence.is_target
+        targets = np.flatnonzero(is_target)
+        if len(targets):
+            is_target[first : targets[-1 if self.rules.on_prompt else 0]] = True
+        kept = np.flatnonzero(is_target[:limit])
+        if not len(kept):
+            return None
+        if targets[-1] >= limit:
+            notes.add(f"cut to data.max_length={limit}")
+        return TokenSequence(sequence.ids[: kept[-1] + 1], is_target[: kept[-1] + 1])
+
+    def _item(self, sequences: list[TokenSequence], good: int, notes: set[str]) -> Item | str:
+        """Returns the example, or the reason for dropping it."""
+        starts = [int(s.is_target.argmax()) for s in sequences if s.is_target.any()]
+        if not starts:
+            return "no target"
+        # The prompt's end may merge with one answer's start and not with another's. All answers
+        # then start at the earliest such token, so that they share one prompt.
+        first = min(starts + [common_prefix(sequences[0].ids, s.ids) for s in sequences[1:]])
+        first = 1 if self.rules.on_prompt else max(first, 1)
+        cut = [self._cut(sequence, first, notes) for sequence in sequences]
+        better, worse = (list(filter(None, side)) for side in (cut[:good], cut[good:]))
+        if not better or (self.rules.pairs and not worse):
+            return f"no target within data.max_length={self.rules.max_length}"
+        worse = [w for w in worse if not any(np.array_equal(w.ids, b.ids) for b in better)]
+        if self.rules.pairs and not worse:
+            return f"the answers do not differ within data.max_length={self.rules.max_length}"
+        if len(better) + len(worse) < len(sequences):
+            notes.add("with some answers dropped, as empty or as both good and bad")
+        return Item(better, worse)
+
+    def encode(self, records: Sequence[Record]) -> Chunk:
+        counts: Counter[str] = Counter()
+        rendered = []
+        for record in records:
+            try:
+                result = self._render(record)
+                if isinstance(result, str):
+                    counts[f"dropped: {result}"] += 1
+                    continue
+                for text, _ in result.good + result.bad:
+                    text.encode()
+                rendered.append(result)
+            except UserError as error:
+                raise UserError(f"{record.place}: {error}") from None
+            except UnicodeEncodeError:
+                raise UserError(
+                    f"{record.place}: the text holds half of a surrogate pair."
+                ) from None
+            except RecursionError:
+                raise UserError(f"{record.place}: nested too deeply.") from None
+
+        encoded = iter(self._tokens.encode([text for r in rendered for text in r.good + r.bad]))
+        items, stops = [], set()
+        for shape, good, bad, notes in rendered:
+            sequences = [next(encoded) for _ in good + bad]
+            stops.add((self._raw if shape == _TEXT else self._chat).end_of_turn)
+            if shape == _TEXT:
+                items += self._windows(sequences[0], notes)
+            elif isinstance(item := self._item(sequences, len(good), notes), str):
+                notes = {f"dropped: {item}"}
+            else:
+                items.append(item)
+            counts.update(notes)
+        return make_chunk(items, counts, Counter(r.shape for r in rendered), stops)

@@ -1,0 +1,203 @@
+"""Every way of storing and naming data gives the same tokens."""
+
+import csv
+import functools
+import gzip
+import http.server
+import io
+import json
+import threading
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from jaxllm import train
+from jaxllm.data import prepare, readers
+from jaxllm.errors import UserError
+from tests.support import ROWS
+
+LINES = [json.dumps(row) for row in ROWS[:3]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + "\r\n".join(LINES),
+        "\n\n".join(LINES) + "\n \n",
+        json.dumps(ROWS[:3]),
+        json.dumps(ROWS[:3], indent=2),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS[:3]),
+    ],
+    ids=["bom-crlf", "blank-lines", "array", "indented-array", "indented-objects"],
+)
+def test_files_as_people_save_them(corpus, work, monkeypatch, text):
+    expected = corpus(ROWS[:3]).summary["digest"]
+    monkeypatch.setattr(readers, "_BLOCK", 7)
+    path = work.path / "é [1].jsonl"
+    path.write_text(text, newline="")
+    assert corpus(path).summary["digest"] == expected
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ('{"question": "a", "answer": }', "not valid JSON"),
+        ('{"question": "a", "answer": "cut', "not valid JSON"),
+        ('{"question": "a", "answer": null}', "the field 'answer' is missing or null"),
+        ('{"title": "a"}', "cannot tell"),
+        ('"text"', "expected an object"),
+        ('{"question": "\\ud83d", "answer": "b"}', "the text holds half"),
+        ('{"a":' * 100_000, "nested too deeply"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_row_is_named_by_file_and_line(corpus, work, bad, message):
+    path = work.path / "bad.jsonl"
+    path.write_text(f"{LINES[0]}\n\n{bad}\n{LINES[1]}\n")
+    with pytest.raises(UserError, match=f"bad.jsonl:3: {message}"):
+        corpus(path)
+    assert not [entry for entry in (work.path / "cache/tokens").iterdir() if entry.is_dir()]
+
+
+def test_an_array_that_was_cut_off_is_an_error(corpus, work):
+    (work.path / "cut.json").write_text(json.dumps(ROWS[:2])[:-1])
+    with pytest.raises(UserError, match="not closed"):
+        corpus(work.path / "cut.json")
+
+
+def table(delimiter):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(ROWS[0]), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(ROWS[:3])
+    return text.getvalue().encode("utf-8-sig")
+
+
+def write_zstd(path):
+    with fsspec.open(path, "wt", compression="zstd") as file:
+        file.write("\n".join(LINES))
+
+
+WRITERS = {
+    "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress("\n".join(LINES).encode())),
+    "a.jsonl.zst": write_zstd,
+    "a.csv": lambda path: path.write_bytes(table(",")),
+    "a.TSV": lambda path: path.write_bytes(table("\t")),
+    "a.parquet": lambda path: parquet.write_table(pa.Table.from_pylist(ROWS[:3]), path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format(corpus, work, name):
+    path = work.path / name
+    WRITERS[name](path)
+    assert corpus(path).summary["digest"] == corpus(ROWS[:3]).summary["digest"]
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(UserError, match=name):
+        corpus(path)
+
+
+def test_table_cells_stay_as_written(work):
+    path = work.path / "a.csv"
+    path.write_text("question,answer\n NA ,007\n\na,b,c\n")
+    records = readers.read_records(prepare.sources.Source("a.csv", path))
+    assert next(records).fields == {"question": " NA ", "answer": "007"}
+    with pytest.raises(UserError, match=r"a\.csv:4: 3 cells"):
+        next(records)
+
+
+def test_a_text_file_is_one_document_however_it_is_read(corpus, work, tokenizer, monkeypatch):
+    monkeypatch.setattr(readers, "_BLOCK", 64)
+    (work.path / "a.txt").write_text(ROWS[0]["answer"] * 3)
+    blocks = corpus(work.path / "a.txt")
+    assert len(blocks) > 2
+    text = "".join(tokenizer.decode(blocks.sequence(n).ids) for n in range(len(blocks)))
+    assert text == ROWS[0]["answer"] * 3 + "<|endoftext|>"
+
+
+def test_folders_globs_and_splits(corpus, work):
+    folder = work.path / "set"
+    (folder / "data").mkdir(parents=True)
+    (folder / "README.txt").write_text("About")
+    for name, rows in (("train-1", ROWS[1:3]), ("train-0", ROWS[:1])):
+        work.data(rows, f"set/data/{name}.jsonl")
+    expected = corpus(ROWS[:3]).summary["digest"]
+    assert corpus(folder).summary["digest"] == expected
+    work.data(ROWS[3:5], "set/data/test-0.jsonl")
+    assert (
+        corpus(folder).summary["digest"]
+        == corpus(folder / "*/train*").summary["digest"]
+        == expected
+    )
+    assert len(corpus(folder, setting="data.eval")) == 2
+
+
+def test_a_remote_file_is_fetched_again_when_it_changes(corpus, work):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=work.path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for count in (2, 3):
+            work.data(ROWS[:count], "remote.jsonl")
+            assert len(corpus(f"http://127.0.0.1:{server.server_port}/remote.jsonl")) == count
+        server.shutdown()
+
+
+def test_a_bare_name_is_a_hub_data_set(corpus, work, monkeypatch):
+    asked, local = [], fsspec.url_to_fs(str(work.data(ROWS[:2])))
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda address: asked.append(address) or local)
+    assert len(corpus("owner/name")) == 2
+    assert asked == ["hf://datasets/owner/name"]
+
+
+def test_workers_give_what_one_process_does(corpus, work, monkeypatch):
+    expected = corpus(ROWS).summary["digest"]
+    monkeypatch.setattr(prepare, "_CHUNK_RECORDS", 2)
+    assert corpus(ROWS, max_length=2000).summary["digest"] == expected
+    with pytest.raises(UserError, match=r"data\.jsonl:97: cannot tell"):
+        corpus([*ROWS, {"title": "a"}])
+
+
+IDS = np.array([[5, 1, 0, 499], [7, 8, 9, 1], [3, 3, 3, 3]])
+MASK = np.array([[1, 1, 1, 0], [0, 0, 0, 1], [0, 0, 0, 0]], bool)
+
+
+@pytest.mark.parametrize("header", [False, True])
+def test_token_files(corpus, work, header):
+    def write(name, array):
+        np.save(work.path / name, array) if header else array.tofile(work.path / name)
+        return work.path / name
+
+    ids = write("ids.npy", IDS.astype(np.int64 if header else np.uint16))
+    rows = corpus(ids, mask=write("mask.npy", MASK), max_length=4)
+    found = [[x.tolist() for x in rows.sequence(n)] for n in range(len(rows))]
+    assert found == [[[5, 1, 0], [0, 1, 1]], [[7, 8, 9, 1], [0, 0, 0, 1]]]
+    assert rows.summary["notes"] == {"dropped: no target": 1}
+    with pytest.raises(UserError, match="has 8 entries, but"):
+        corpus(ids, mask=write("short.npy", MASK[:2]), max_length=4)
+    with pytest.raises(UserError, match="entry 3 is 499, outside 0 to 399"):
+        corpus(ids, max_length=4, vocabulary=400)
+
+
+def test_ids_past_16_bits_do_not_wrap(corpus, work):
+    np.array([128000, 5, 128001], np.uint32).tofile(work.path / "ids.bin")
+    rows = corpus(work.path / "ids.bin", max_length=3, vocabulary=128256)
+    assert rows.sequence(0).ids.tolist() == [128000, 5, 128001]
+
+
+def test_the_olmo_preset_runs_on_token_files_without_a_tokenizer(work):
+    work.recipe = "sft"
+    folder = work.model("olmo_original")
+    (folder / "tokenizer.json").unlink()
+    IDS.astype(np.uint16).tofile(work.path / "input_ids.npy")
+    MASK.tofile(work.path / "label_mask.npy")
+    files = {
+        "data.train": work.path / "input_ids.npy",
+        "data.label_mask": work.path / "label_mask.npy",
+    }
+    flags = work.flags(files | {"model.path": folder, "data.max_length": 4, "train.batch_size": 2})
+    train.main([*flags, "--config=sft:amd-olmo-1b"])
+    assert [line["targets"] for line in work.updates()] == [3, 3, 3]
+    assert work.updates()[0]["learning_rate"] == pytest.approx(2e-5 * (0.1 + 0.9 / 200))
