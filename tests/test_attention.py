@@ -140,4 +140,4 @@ def test_a_wrong_kernel_stops_the_run(work, monkeypatch):
     monkeypatch.setattr(attention_xla, "prepare", leaky)
     with pytest.raises(UserError, match="differs from the reference"):
         work.train()
-    assert not (work.run_dir / "metrics.jsonl").exists()
+    assert work.lines() == []

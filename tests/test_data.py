@@ -88,7 +88,7 @@ def test_the_cache_follows_the_file_the_template_and_the_tokenizer(corpus, token
 
 def test_another_run_dir_reuses_the_cache(work, monkeypatch):
     first = work.job().corpus
-    monkeypatch.delattr(readers, "read_records")
+    monkeypatch.setattr(readers, "read_records", None)
     assert work.job({"run_dir": work.path / "other"}).corpus.folder == first.folder
 
 

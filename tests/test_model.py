@@ -142,7 +142,7 @@ def test_a_base_model_is_exported_with_its_new_template_and_stop_token(work):
         ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
-        ({"intermediate_size": 64}, r"_proj.weight is BF16 \(32, 48\)"),
+        ({"intermediate_size": 64}, r"_proj.weight is bfloat16 \(32, 48\)"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused(work, changes, message):

@@ -46,6 +46,7 @@ BASE = {
     "max_position_embeddings": 4096,
     "bos_token_id": 0,
     "eos_token_id": 0,
+    "pad_token_id": None,  # transformers would drop that token's gradient, wherever it occurs
     "tie_word_embeddings": False,
 }
 LLAMA3_ROPE = {
