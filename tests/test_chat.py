@@ -190,6 +190,8 @@ def test_a_template_without_tools_gets_them_as_text(corpus, tokenizer):
         (tool_chat("", "a", "{at"), {}, "a tool call's `arguments` is not valid JSON"),
         ({"messages": CHAT, "label": False}, {}, "this is unpaired preference data"),
         ({"messages": CHAT, "label": True}, {"pairs": True}, "this is unpaired preference data"),
+        ({"prompt": "a", "completion": "b", "label": "False"}, {}, "this is unpaired"),
+        ({"prompt": "a", "completion": np.nan}, {}, "the field 'completion' is missing or null"),
         ({"messages": CHAT}, {"pairs": True}, "DPO needs a better and a worse answer"),
         ({"prompt": "a", "chosen": "b"}, {"pairs": True}, "the field 'rejected' is missing"),
         ({"chosen": "Yes", "rejected": "No"}, {"pairs": True}, "there is no prompt"),
@@ -210,3 +212,47 @@ def test_raw_text_needs_no_template_but_a_chat_does(corpus, tokenizer):
     assert len(corpus([{"text": "Some text"}])) == 1
     with pytest.raises(UserError, match=r"no chat template\. Set data\.template"):
         corpus([{"messages": CHAT}])
+
+
+Q, A, B = turns(("user", "Q"), ("assistant", "A"), ("assistant", "B"))
+
+
+@pytest.mark.parametrize(
+    ("record", "meaning"),
+    [
+        ({"messages": [Q, A], "answer": "4", "chosen": None}, {"messages": [Q, A]}),
+        ({"context": "C", "question": "Q", "answer": "A"}, {"prompt": "C\n\nQ", "response": "A"}),
+        ({"prompt": "Say Q", "question": "Q", "answer": "A"}, {"prompt": "Say Q", "response": "A"}),
+        (
+            {"instruction": "Q", "input": np.nan, "system": np.nan, "output": "A"},
+            {"messages": [Q, A]},
+        ),
+        ({"prompt": "", "response": "", "text": "Words"}, {"text": "Words"}),
+    ],
+)
+def test_spare_fields_neither_replace_nor_hide_any_text(corpus, record, meaning):
+    assert digest(corpus, record) == digest(corpus, meaning)
+
+
+def test_answers_that_repeat_the_prompt(corpus):
+    expected = digest(corpus, {"prompt": [Q, B, Q], "chosen": "A", "rejected": "B"}, pairs=True)
+    for record in (
+        {"prompt": [Q, B, Q], "chosen": [Q, A], "rejected": [Q, B]},
+        {"chosen": [Q, B, Q, A], "rejected": [B]},
+        {"messages": [Q, B, Q, A], "chosen": "A", "rejected": "B"},
+    ):
+        assert digest(corpus, record, pairs=True) == expected
+    formatted = digest(
+        corpus, {"x": "Q", "chosen": [Q, A], "rejected": [Q, B]}, pairs=True, prompt="{x}!"
+    )
+    assert formatted == digest(corpus, {"prompt": "Q!", "chosen": "A", "rejected": "B"}, pairs=True)
+
+
+def test_a_turn_marker_stays_text_even_if_it_is_not_flagged_special(corpus, tokenizer):
+    tokenizer.add_tokens(["<|User|>", "<think>"])
+    ids = (
+        corpus([{"prompt": "Q", "response": "<think><|User|>"}], prompt="<|User|>")
+        .sequence(0)
+        .ids.tolist()
+    )
+    assert [ids.count(500), ids.count(501)] == [1, 1]

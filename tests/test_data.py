@@ -72,7 +72,10 @@ def test_truncation_is_counted_and_adds_no_false_stop(corpus, tokenizer):
 def test_the_filter_keeps_rows_without_the_field(corpus):
     rows = [ROWS[0] | {"split": "train"}, ROWS[1] | {"split": "test"}, ROWS[2]]
     filtered = corpus(rows, filter="split == train")
-    assert filtered.summary["notes"] == {"dropped: data.filter": 1}
+    assert filtered.summary["notes"] == {
+        "dropped: data.filter": 1,
+        "kept, since they lack data.filter's field 'split'": 1,
+    }
     assert filtered.summary["digest"] == corpus([ROWS[0], ROWS[2]]).summary["digest"]
 
 

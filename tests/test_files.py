@@ -177,6 +177,8 @@ def test_token_files(corpus, work, header):
     assert rows.summary["notes"] == {"dropped: no target": 1}
     with pytest.raises(UserError, match="has 8 entries, but"):
         corpus(ids, mask=write("short.npy", MASK[:2]), max_length=4)
+    with pytest.raises(UserError, match="named like a mask"):
+        corpus(work.path / "*.npy", max_length=4)
     with pytest.raises(UserError, match="entry 3 is 499, outside 0 to 399"):
         corpus(ids, max_length=4, vocabulary=400)
 
@@ -201,3 +203,22 @@ def test_the_olmo_preset_runs_on_token_files_without_a_tokenizer(work):
     train.main([*flags, "--config=sft:amd-olmo-1b"])
     assert [line["targets"] for line in work.updates()] == [3, 3, 3]
     assert work.updates()[0]["learning_rate"] == pytest.approx(2e-5 * (0.1 + 0.9 / 200))
+
+
+def test_structure_survives_tables(corpus, work):
+    def calling(**arguments):
+        call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
+        return {"messages": [{"role": "user", "content": "Q"}, call]}
+
+    rows = [calling(city="P"), calling(zone=1)]
+    parquet.write_table(pa.Table.from_pylist(rows), work.path / "a.parquet")
+    assert corpus(work.path / "a.parquet").summary["digest"] == corpus(rows).summary["digest"]
+    (work.path / "a.csv").write_text('question,pos,neg\n[1],"[""a"", ""b""]","[""c""]"\n')
+    expected = corpus([{"question": "[1]", "pos": ["a", "b"], "neg": ["c"]}], pairs=True)
+    assert corpus(work.path / "a.csv", pairs=True).summary["digest"] == expected.summary["digest"]
+
+
+def test_another_encoding_is_named_by_line(corpus, work):
+    (work.path / "a.jsonl").write_bytes(f'{LINES[0]}\n{{"text": "é"}}\n'.encode("latin-1"))
+    with pytest.raises(UserError, match=r"a\.jsonl:2: not UTF-8"):
+        corpus(work.path / "a.jsonl")

@@ -31,8 +31,8 @@ def _marked(message: Message, number: int) -> Message:
         *earlier, last = message["tool_calls"]
         function = last["function"] | {"name": last["function"]["name"] + landmark}
         return message | {"tool_calls": [*earlier, last | {"function": function}]}
-    # It goes before any trailing white space, which a template may trim.
-    content = message["content"].rstrip()
+    # It goes before trailing white space, which templates trim, and a tag that Qwen3 looks for.
+    content = message["content"].rstrip().removesuffix("</tool_response>")
     return message | {"content": content + landmark + message["content"][len(content) :]}
 
 
@@ -135,7 +135,11 @@ class Chat:
             raise UserError("cannot find the assistant's turns in the chat template's output.")
         spans = []
         for number, message in enumerate(messages):
-            said = (message["content"], message.get("reasoning_content", ""))
+            said = (
+                message["content"],
+                message.get("reasoning_content", ""),
+                message.get("thinking", ""),
+            )
             if message["role"] != "tool" and any(_lost(part, text) for part in said):
                 notes.add(f"with {message['role']} text that the template leaves out")
             if not _is_target(message):

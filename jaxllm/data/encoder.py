@@ -54,7 +54,8 @@ class Encoder:
 
     def _render(self, record: Record) -> _Rendered | str:
         """Returns the texts, or the reason for dropping the record."""
-        if (fields := self._filter(record.fields)) is None:
+        notes: set[str] = set()
+        if (fields := self._filter(record.fields, notes)) is None:
             return "data.filter"
         found = read_record(fields, self._patterns, self.rules.raw)
         if self.rules.pairs and (isinstance(found, str) or found.bad is None):
@@ -65,12 +66,15 @@ class Encoder:
         if isinstance(found, str):
             text = self._tokens.escape(found) if self._patterns.response else found
             document = self._raw.document(text, record.opens, record.closes)
-            return _Rendered(_TEXT, [document], [], set()) if found.strip() else "no text"
+            return _Rendered(_TEXT, [document], [], notes) if found.strip() else "no text"
 
         bad = (found.bad or []) if self.rules.pairs else []
         if not (found.good and all(found.good)) or (self.rules.pairs and not bad):
             return "an empty list of answers or messages"
-        notes = set() if self.rules.pairs or found.bad is None else {"with bad answers left unused"}
+        if found.bad is not None and not self.rules.pairs:
+            notes.add("with bad answers left unused")
+        if any(not (a[-1]["content"] or "tool_calls" in a[-1]) for a in found.good + bad):
+            notes.add("with an empty answer")
         context, tools, answers = self._tokens.escape(
             [found.context, found.tools, found.good + bad]
         )

@@ -3,17 +3,17 @@
 import json
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
-from jaxllm.data.messages import Message, read_messages, read_tools, text_of
+from jaxllm.data.messages import Message, is_messages, read_messages, read_tools, text_of
 from jaxllm.errors import UserError
 
 type Fields = dict[str, Any]
 type Turns = list[Message]
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction", "question", "input")
+_PROMPTS = ("prompt", "instruction", "context", "question", "input")  # in the order of joining
 _RESPONSES = ("completion", "response", "output", "answer")
 _PREFERENCES = (("chosen", "rejected"), ("pos", "neg"))
 _TEXTS = ("text", "content")
@@ -38,6 +38,10 @@ class Dialogue(NamedTuple):
     tools: list[dict[str, Any]]
 
 
+class _Filtered(str):
+    """A `label` that has served as the filter, and so no longer marks unpaired data."""
+
+
 class _Filler(string.Formatter):
     def get_field(self, name: str, args: Sequence[Any], fields: Any) -> Any:
         try:
@@ -60,44 +64,42 @@ def _fill(pattern: str, fields: Fields) -> str:
         ) from None
 
 
-def _first(names: Sequence[str], fields: Fields) -> str | None:
-    """Tables give every row every column, so a field with a value wins over a null one."""
-    present = [name for name in names if name in fields]
-    return min(present, key=lambda name: fields[name] is None, default=None)
-
-
-def _is_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+def _first(names: Sequence[str], fields: Container[str]) -> str | None:
+    return next((name for name in names if name in fields), None)
 
 
 def _turns(value: Any, name: str, role: str) -> Turns:
-    if _is_messages(value):
+    if is_messages(value):
         return read_messages(value, f"the field {name!r}")
     return [{"role": role, "content": text_of(value, f"the field {name!r}")}]
 
 
 def _context(fields: Fields, pattern: str) -> tuple[str, Turns]:
-    """The name of what was found, and its turns."""
+    """The names of what was found, and its turns."""
     if pattern:
         return "data.prompt", _turns(_fill(pattern, fields), "", "user")
-    name = _first((*_CONVERSATIONS, *_PROMPTS), fields)
-    if name is None:
-        return "", []
-    if name in _CONVERSATIONS:
+    if name := _first(_CONVERSATIONS, fields):
         return name, read_messages(fields[name], f"the field {name!r}")
-    turns = _turns(fields[name], name, "user")
-    if name == "instruction" and (extra := fields.get("input") or fields.get("context")):
-        turns[-1]["content"] += "\n\n" + text_of(extra, "the field 'input'")
+    if not (names := [name for name in _PROMPTS if name in fields]):
+        return "", []
+    if is_messages(fields[names[0]]):
+        return names[0], _turns(fields[names[0]], names[0], "user")
+    # No part of a prompt is left out, but `prompt` is often the others put together.
+    parts = {name: text_of(fields[name], f"the field {name!r}") for name in names}
+    whole = parts.get("prompt", "")
+    used = {name: part for name, part in parts.items() if name == "prompt" or part not in whole}
     history = fields.get("history") or []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if not isinstance(history, list) or any(
+        type(pair) is not list or len(pair) != 2 for pair in history
+    ):
         raise UserError("the field 'history' must be a list of [prompt, response] pairs.")
     earlier = [_turns(q, "history", "user") + _turns(a, "history", "assistant") for q, a in history]
-    return name, [turn for pair in earlier for turn in pair] + turns
+    last = _turns("\n\n".join(used.values()), "", "user")
+    return " + ".join(used), [turn for turns in (*earlier, last) for turn in turns]
 
 
 def _answers(fields: Fields, name: str) -> list[Turns]:
-    value = fields[name]
+    value = fields.get(name)
     several = isinstance(value, list) and not any(isinstance(item, dict) for item in value)
     return [_turns(answer, name, "assistant") for answer in (value if several else [value])]
 
@@ -128,26 +130,45 @@ def _transcripts(texts: list[str], raw: bool) -> list[Turns]:
     return [_turns(prompt, "", "user") + _turns(t[len(prompt) :], "", "assistant") for t in texts]
 
 
-def _preference(context: Turns, answers: list[Turns], raw: bool) -> tuple[Turns, list[Turns]]:
-    """Moves what all answers share into the context, which they may repeat or leave implicit."""
-    if not context and all(len(answer) == 1 for answer in answers):
-        answers = _transcripts([answer[0]["content"] for answer in answers], raw)
-    if all(answer[0]["role"] != "assistant" for answer in answers):  # whole conversations
-        if answers[0][0]["role"] == "tool":
-            return context, answers
-        shared = _common(answers)
-        if not shared or any(answer[shared]["role"] != "assistant" for answer in answers):
-            raise UserError("the chosen and rejected conversations differ before any answer.")
-        system = [m for m in context[:1] if m["role"] == "system" != answers[0][0]["role"]]
-        return system + answers[0][:shared], [answer[shared:] for answer in answers]
-    return context, answers
+def _preference(
+    context: Turns, answers: list[Turns], raw: bool, formatted: bool
+) -> tuple[Turns, list[Turns]]:
+    """Answers may repeat the prompt, or be its only source. A `formatted` context always stays."""
+    if context and context[-1]["role"] == "assistant":  # a copy of the chosen conversation
+        context = context[:-1]
+    if all(len(answer) == 1 for answer in answers):
+        texts = [answer[0]["content"] for answer in answers]
+        prompt = context[-1]["content"] if context else ""
+        if not context or (_SPEAKER.match(prompt) and all(t.startswith(prompt) for t in texts)):
+            answers = _transcripts(texts, raw)
+    whole = [answer for answer in answers if answer[0]["role"] in ("system", "user")]
+    if not whole:
+        return context, answers
+    shared = _common(whole)
+    if not shared or any(answer[shared]["role"] != "assistant" for answer in whole):
+        raise UserError("the chosen and rejected conversations differ before any answer.")
+    repeated = whole[0][:shared]
+    if not formatted and context[-shared:] != repeated:
+        system = [m for m in context[:1] if m["role"] == "system" != repeated[0]["role"]]
+        context = system + repeated
+    return context, [answer[shared:] if answer in whole else answer for answer in answers]
 
 
-def read_record(fields: Fields, patterns: Patterns, raw: bool) -> Dialogue | str:
+def _is_unpaired(fields: Fields) -> bool:
+    label = fields.get("label")
+    spellings = ("true", "false", "0", "1") if "completion" in fields else ("true", "false")
+    return not isinstance(label, _Filtered) and str(label).lower() in spellings
+
+
+def read_record(record: Fields, patterns: Patterns, raw: bool) -> Dialogue | str:
     """Returns a dialogue, or raw text. `raw` says that no chat template will be applied."""
+    # Tables give every row every column, and fill the gaps with null, NaN or nothing.
+    gaps = (None, "") if any(record.get(name) for name in _TEXTS) else (None,)
+    fields = {name: x for name, x in record.items() if x == x and x not in gaps}
     source, context = _context(fields, patterns.prompt)
-    names = next((pair for pair in _PREFERENCES if pair[0] in fields), None)
+    names = next((pair for pair in _PREFERENCES if fields.keys() & pair), None)
     response, text = _first(_RESPONSES, fields), _first(_TEXTS, fields)
+    finished = source in _CONVERSATIONS and (not context or context[-1]["role"] == "assistant")
     good: list[Turns] = []
     bad: list[Turns] | None = None
 
@@ -159,17 +180,19 @@ def read_record(fields: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
             raise UserError("no prompt found. Set data.prompt, or data.template=none for raw text.")
     elif names:
         shape, good = "/".join(names), _answers(fields, names[0])
-    elif isinstance(fields.get("label"), bool) and context:
+    elif context and _is_unpaired(fields):
         raise UserError(
             "this is unpaired preference data (KTO): one answer with a true or false `label`. DPO "
             "needs `chosen` and `rejected`; for SFT, set data.filter='label == true'."
         )
-    elif response and context:
+    elif response and context and not finished:
         shape, good = response, [_turns(fields[response], response, "assistant")]
     elif source in _CONVERSATIONS:
         shape, good, context = "", [context], []
     elif text and not patterns.prompt:
         return text_of(fields[text], f"the field {text!r}")
+    elif null := _first((*_RESPONSES, *_PROMPTS, *_CONVERSATIONS, *_TEXTS), record.keys() - fields):
+        raise UserError(f"the field {null!r} is missing or null.")
     else:
         raise UserError(
             f"cannot tell the prompt and the response among the fields {', '.join(fields)}. "
@@ -179,9 +202,9 @@ def read_record(fields: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
     if patterns.rejected:
         bad = [_turns(_fill(patterns.rejected, fields), "", "assistant")]
     elif names:
-        bad = _answers({names[1]: None} | fields, names[1])
+        bad = _answers(fields, names[1])
     if good and bad:
-        context, answers = _preference(context, good + bad, raw)
+        context, answers = _preference(context, good + bad, raw, bool(patterns.prompt))
         good, bad = answers[: len(good)], answers[len(good) :]
 
     system = fields.get("system") or fields.get("system_prompt")
@@ -192,13 +215,13 @@ def read_record(fields: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
     return Dialogue(" + ".join(filter(None, [source, shape])), context, good, bad, tools)
 
 
-def row_filter(rule: str) -> Callable[[Fields], Fields | None]:
-    """`field == value` or `field != value`. Records without the field pass.
+def row_filter(rule: str) -> Callable[[Fields, set[str]], Fields | None]:
+    """`field == value` or `field != value`. Records without the field pass, with a note.
 
-    Returns the record, or None if it fails. A `label` that has served as the filter is taken out.
+    Returns the record, or None if it fails.
     """
     if not rule:
-        return lambda fields: fields
+        return lambda fields, notes: fields
     name, operator, value = (
         part.strip() for part in [*re.split("(==|!=)", rule, maxsplit=1), "", ""][:3]
     )
@@ -206,8 +229,9 @@ def row_filter(rule: str) -> Callable[[Fields], Fields | None]:
         raise UserError(f"data.filter is {rule!r}; write 'field == value' or 'field != value'.")
     value = value.strip("'\"")
 
-    def apply(fields: Fields) -> Fields | None:
+    def apply(fields: Fields, notes: set[str]) -> Fields | None:
         if name not in fields:
+            notes.add(f"kept, since they lack data.filter's field {name!r}")
             return fields
         found = fields[name]
         equal = value == str(found) or (
@@ -215,6 +239,6 @@ def row_filter(rule: str) -> Callable[[Fields], Fields | None]:
         )
         if equal != (operator == "=="):
             return None
-        return fields | {"label": str(found)} if name == "label" else fields
+        return fields | {"label": _Filtered(found)} if name == "label" else fields
 
     return apply

@@ -21,7 +21,8 @@ _ROLES = {
     "observation": "tool",
     "ipython": "tool",
 }
-_KEPT = ("name", "tool_call_id", "reasoning_content", "weight")
+_KEPT = ("name", "tool_call_id", "weight")
+_THOUGHTS = ("reasoning_content", "thinking")
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -41,7 +42,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
 
 def text_of(value: Any, what: str) -> str:
     """A string, a number, or a list of OpenAI's text parts."""
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | int | float) and value == value:  # not NaN
         return str(value)
     if not isinstance(value, list):
         raise UserError(f"{what} is {'missing or null' if value is None else 'not text'}.")
@@ -62,6 +63,11 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
     }
+
+
+def is_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
 
 
 def read_messages(value: Any, what: str) -> list[Message]:
@@ -86,6 +92,7 @@ def read_messages(value: Any, what: str) -> list[Message]:
             "content": text_of(content, "a message's content"),
         }
         message |= {key: turn[key] for key in _KEPT if turn.get(key) is not None}
+        message |= {key: text_of(turn[key], key) for key in _THOUGHTS if turn.get(key)}
         if message.get("weight", 1) not in (0, 1):
             raise UserError(f"a message's weight is {message['weight']!r}; it must be 0 or 1.")
         if calls:
@@ -113,7 +120,7 @@ def tools_as_text(
         return f"<{tag}>\n{text}\n</{tag}>"
 
     def dumped(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False, default=str)
 
     plain: list[Message] = []
     for previous, message in zip([{}, *messages], messages, strict=False):

@@ -1,5 +1,6 @@
 """From a file to records, each with the place that it came from. Memory stays bounded."""
 
+import contextlib
 import csv
 import functools
 import json
@@ -10,6 +11,7 @@ from typing import IO, Any, NamedTuple
 from fsspec.core import OpenFile, get_compression
 from fsspec.implementations.local import LocalFileSystem
 
+from jaxllm.data.messages import is_messages
 from jaxllm.data.sources import Source
 from jaxllm.errors import UserError
 
@@ -77,6 +79,16 @@ def _json(file: IO[str], name: str) -> Iterator[Record]:
         raise UserError(f"{name}:{line}: not valid JSON: {problem}.")
 
 
+def _cell(column: str, text: str) -> Any:
+    """A cell is text, unless it spells a list of messages, or a list where one is expected."""
+    if text.startswith("["):
+        with contextlib.suppress(ValueError):
+            value = json.loads(text)
+            if column in ("pos", "neg", "history") or is_messages(value):
+                return value
+    return text
+
+
 def _table(file: IO[str], name: str, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     rows = csv.reader(file, delimiter=delimiter, strict=True)
@@ -94,7 +106,8 @@ def _table(file: IO[str], name: str, delimiter: str) -> Iterator[Record]:
             elif len(row) != len(header):
                 raise UserError(f"{place}: {len(row)} cells, but the header has {len(header)}.")
             else:
-                yield Record(dict(zip(header, row, strict=True)), place, sum(map(len, row)))
+                fields = {key: _cell(key, text) for key, text in zip(header, row, strict=True)}
+                yield Record(fields, place, sum(map(len, row)))
     except csv.Error as error:
         raise UserError(
             f"{name}:{line}: {error}. A cell that starts with a quote must be quoted whole."
@@ -111,13 +124,20 @@ def _text(file: IO[str], name: str) -> Iterator[Record]:
         block, line, opens = following, line + block.count("\n"), False
 
 
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives a struct every member that any row has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _parquet(source: Source) -> Iterator[Record]:
     from pyarrow import parquet
 
     number = 0
     with parquet.ParquetFile(source.path, buffer_size=_BLOCK, pre_buffer=False) as file:
         for batch in file.iter_batches(batch_size=256):
-            for fields in batch.to_pylist():
+            for fields in map(_without_nulls, batch.to_pylist()):
                 number += 1
                 yield Record(fields, f"{source.name}, row {number}", batch.nbytes // len(batch))
 
@@ -132,15 +152,19 @@ _READERS: dict[str, Callable[[IO[str], str], Iterator[Record]]] = {
 def read_records(source: Source) -> Iterator[Record]:
     """Goes by the suffix, and takes any that it does not know for JSON."""
     path = str(source.path)
+    opened = functools.partial(
+        OpenFile, LocalFileSystem(), path, compression=get_compression(path, "infer")
+    )
     try:
         if source.kind == ".parquet":
             yield from _parquet(source)
             return
-        compression = get_compression(path, "infer")
-        with OpenFile(LocalFileSystem(), path, "rt", compression, "utf-8-sig") as file:
+        with opened("rt", encoding="utf-8-sig") as file:
             yield from _READERS.get(source.kind, _json)(file, source.name)
     except UnicodeDecodeError:
-        raise UserError(f"{source.name} is not UTF-8 text; save it as UTF-8.") from None
+        with opened("rt", encoding="utf-8", errors="replace") as file:
+            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
+        raise UserError(f"{source.name}:{line}: not UTF-8 text; save the file as UTF-8.") from None
     except UserError:
         raise
     except Exception as error:  # each codec has errors of its own

@@ -15,8 +15,11 @@ from jaxllm.files import digest_of, new_folder
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".npy", ".bin")
-_NOT_DATA = re.compile(r"(^|/)([._]|(readme|license|dataset_infos?|dataset_dict|state)\.)", re.I)
-_SPLITS = {"data.train": ("train",), "data.eval": ("validation", "valid", "val", "dev", "test")}
+_NOT_DATA = re.compile(r"(^|/)([._]|(readme|license)\.|(dataset_\w+|state)\.json$)", re.I)
+_SPLITS = {
+    "data.train": ("train",),
+    "data.eval": ("validation", "valid", "val", "dev", "eval", "test"),
+}
 _VERSIONS = ("etag", "blob_id", "generation", "mtime", "last-modified", "lastmodified")
 
 
@@ -44,7 +47,6 @@ def _split(names: list[str], setting: str) -> list[str]:
     found = {key: next(filter(None, map(having, _SPLITS[key])), []) for key in _SPLITS}
     if not all(found.values()) or found["data.train"] == found["data.eval"]:
         return names
-    log.info(f"{setting}: using the {len(found[setting])} of {len(names)} files in its split")
     return found[setting]
 
 
@@ -55,7 +57,10 @@ def _list(system: Any, path: str, setting: str) -> list[str]:
         return sorted(filter(system.isfile, system.glob(path))) if glob.has_magic(path) else []
     inside = [name.removeprefix(path).lstrip("/") for name in sorted(system.find(path))]
     data = [name for name in inside if kind_of(name) in SUFFIXES and not _NOT_DATA.search(name)]
-    return [f"{path}/{name}" for name in _split(data, setting)]
+    used = _split(data, setting)
+    shown = ", ".join(used[:6]) + ", ..." * (len(used) > 6)
+    log.info(f"{setting}: reading {len(used)} of the folder's {len(inside)} files: {shown}")
+    return [f"{path}/{name}" for name in used]
 
 
 def _download(system: Any, path: str, cache_dir: Path) -> Source:

@@ -37,6 +37,12 @@ def read_chunks(
     """Rows are consecutive slices of `length`. Raw ids take 16 bits if the vocabulary fits them."""
     raw_type = "<u2" if vocabulary <= 2**16 else "<u4"
     ids = _open(tokens, raw_type, length)
+    if "mask" in tokens.path.name.lower():
+        raise UserError(f"{tokens.name} is named like a mask. Give it as data.label_mask.")
+    if ids.dtype == np.uint16 and len(ids) > 16 and not ids[1:4096:2].any():
+        raise UserError(
+            f"{tokens.name} seems to hold wider ids than uint16. Write it with np.save."
+        )
     flags = _open(mask, "u1", length) if mask else np.broadcast_to(True, ids.shape)
     if mask and len(flags) != len(ids):
         raise UserError(

@@ -47,6 +47,9 @@ class Tokens:
         self._plain.no_padding()
         self._plain.no_truncation()
         self._plain.post_processor = None  # it may trim white space off the offsets
+        # DeepSeek's turn markers, for one, are not flagged special. <think> and its like are text.
+        listed = self._plain.get_added_tokens_decoder().values()
+        self._plain.add_special_tokens([t for t in listed if re.match("<[|\uff5c]", t.content)])
         added = self._plain.get_added_tokens_decoder()
         self._controls = {id_: token for id_, token in added.items() if token.special}
         self._control = re.compile(any_of([token.content for token in self._controls.values()]))

@@ -23,6 +23,8 @@ _REQUIRED = {
     "activation_type": ("swiglu", "swiglu"),
     "block_type": ("sequential", "sequential"),
     "block_group_size": (1, 1),
+    "norm_after": (False, False),
+    "layer_norm_eps": (1e-5, 1e-5),
     "scale_logits": (False, False),
 }
 
@@ -31,7 +33,8 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         model = yaml.safe_load(path.read_bytes())["model"]
         for key, (supported, default) in _REQUIRED.items():
-            if model.get(key, default) != supported:
+            value = model.get(key, default)  # YAML reads 1e-05 as text
+            if (float(value) if isinstance(supported, float) else value) != supported:
                 raise UserError(f"{path}: only model.{key}={supported} is supported.")
         fused = model.get("mlp_hidden_size") or model["mlp_ratio"] * model["d_model"]
         shared_keys = 1 if model.get("multi_query_attention") else model["n_heads"]

@@ -86,7 +86,8 @@ def _kernel(
 
 def prepare(forest: Forest, window: int | None, longest: int) -> Callable[..., Array]:
     """`longest` bounds the length of a path."""
-    tokens, lengths, paths = len(forest.ends), forest.path_lengths, forest.path_tokens
+    tokens, paths = len(forest.ends), forest.path_tokens
+    lengths = jnp.asarray(forest.path_lengths).at[0].max(1)  # an empty row gets one document too
     starts = jnp.cumulative_sum(lengths, include_initial=True)
     if paths is None and len(lengths) <= _FEW_PATHS:
         kernel = _kernel(lengths, starts, 1, tokens, window)
