@@ -99,7 +99,7 @@ def _context(fields: Fields, pattern: str) -> tuple[str, Turns]:
 
 
 def _answers(fields: Fields, name: str) -> list[Turns]:
-    value = fields.get(name)
+    value: Any = fields.get(name)
     several = isinstance(value, list) and not any(isinstance(item, dict) for item in value)
     return [_turns(answer, name, "assistant") for answer in (value if several else [value])]
 

@@ -66,7 +66,9 @@ def make_rope(parameters: Mapping[str, Any], head_size: int) -> Rope:
         raise UserError("A partial_rotary_factor other than 1 is not supported.")
     scale = choose("The model's RoPE type", parameters["rope_type"], _SCALINGS)
     try:
-        base = parameters["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
+        # Rounded where transformers rounds: far into a sequence, the last bit shows in the logits.
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        base = 1 / (parameters["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, gain = scale(base, parameters)
     except (TypeError, KeyError):
         raise UserError(f"The RoPE settings {parameters} lack a number.") from None
