@@ -119,7 +119,9 @@ def main() -> None:
             ["tiny"] * 3 if options.tiny else ["qwen2.5-1.5b", "qwen2.5-7b", "qwen2.5-0.5b"]
         )
         models = {
-            "small": (small, {"num_hidden_layers": 4}),
+            # Weights that start on bfloat16's grid round back to it for the first few updates, and
+            # the run lags the float32 one. Off the grid, rounding has no bias.
+            "small": (small, {"num_hidden_layers": 4, "dtype": "float32"}),
             "small-teacher": (small, {"num_hidden_layers": 6}),
             "student": (student, {}),
             # TRL refuses heads of different widths, so this one loses 128 unused rows.

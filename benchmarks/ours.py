@@ -20,7 +20,9 @@ def main() -> None:
         import jax
 
         from jaxllm.job import Job
+        from jaxllm.parallel import runtime
 
+        runtime.configure(Path(config.cache_dir).expanduser())  # before the device is touched
         job, device, reported = Job(config, jax.devices()[:1]), jax.devices()[0], {}
         job.open_weights()
         # Shapes are chosen for the whole run, but a frozen model sees only the timed updates.

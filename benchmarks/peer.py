@@ -20,6 +20,7 @@ import itertools
 import json
 import math
 import resource
+import signal
 import sys
 import tempfile
 import time
@@ -40,8 +41,9 @@ from transformers import (
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.gkd import GKDConfig, GKDTrainer, gkd_trainer
 
+GPU_SECONDS = 90  # for one run, so that a stalled one cannot hold up the others
 PACKED = ("packed", "compiled", "liger")
-# The largest micro-batches that fit an H100 without recomputation, at the sizes of gpu_check.py.
+# For an H100 at the sizes of gpu_check.py. Distillation runs out of memory at 16.
 TUNED_MICRO_BATCH = {"distill": 8, "dpo": 16, "sft": 32}
 
 # So that all layers share one compilation, and none falls back to eager mode.
@@ -174,17 +176,24 @@ def train(job: dict[str, Any], variant: str) -> dict[str, Any]:
     }
 
 
+def give_up(*_: Any) -> None:
+    raise TimeoutError
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "results", type=Path, nargs="+", help="JOB.VARIANT, beside ours.py's JOB.json"
     )
+    signal.signal(signal.SIGALRM, give_up)
     for file in parser.parse_args().results:
+        signal.alarm(GPU_SECONDS * GPU)
         try:
             result = train(json.loads(file.with_suffix(".json").read_text()), file.suffix[1:])
         except Exception as error:  # such as running out of memory; the others still count
             traceback.print_exc()
             result = {"failed": type(error).__name__}
+        signal.alarm(0)
         file.write_text(json.dumps(result))
         print(file.name, [round(x, 3) for x in result.get("seconds", [])], file=sys.stderr)
         torch.compiler.reset()

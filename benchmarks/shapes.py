@@ -44,9 +44,14 @@ CONFIGS = {
 
 
 def write_model(
-    folder: Path, name: str, tokenizer: Path, seed: int | None = None, **changes: Any
+    folder: Path,
+    name: str,
+    tokenizer: Path,
+    seed: int | None = None,
+    dtype: str = "bfloat16",
+    **changes: Any,
 ) -> Path:
-    """With a seed, the folder gets random bfloat16 weights."""
+    """With a seed, the folder gets random weights."""
     folder.mkdir(parents=True)
     config = CONFIGS[name] | changes
     (folder / "config.json").write_text(json.dumps(config))
@@ -55,7 +60,8 @@ def write_model(
             shutil.copyfile(file, folder / file.name)
     if seed is not None:
         mesh = jax.make_mesh((1,) * len(AXES), AXES, devices=jax.devices()[:1])
-        dtype = jnp.dtype("bfloat16")
-        model = Decoder(read_architecture(config), random_weights(mesh, dtype, seed, 0.02))
-        write_weights(folder, model, dtype)
+        model = Decoder(
+            read_architecture(config), random_weights(mesh, jnp.dtype(dtype), seed, 0.02)
+        )
+        write_weights(folder, model, jnp.dtype(dtype))
     return folder
