@@ -26,6 +26,7 @@ peer: .venv-peer/installed
 
 reference: peer
 	.venv-peer/bin/python tests/reference/make.py
+	.venv-peer/bin/python tests/reference/make_recipes.py
 
 .venv-cuda/installed: EXTRAS = cuda
 .venv/installed .venv-cuda/installed: pyproject.toml requirements.txt

@@ -53,9 +53,25 @@ def run_ours(flags: Sequence[str], updates: int, out: Path) -> dict[str, Any]:
     return json.loads(out.read_text())
 
 
+def beside_sft(layerskip: dict[str, Any], flags: Sequence[str], updates: int, job: Path) -> Results:
+    """TRL has no LayerSkip. Its yardstick is our SFT, scaled to the operations that it needs."""
+    own = [flag for flag in flags if not flag.startswith(("--config=", "--config.layerskip."))]
+    join = f"--config.data.join={layerskip['config']['data']['join']}"
+    sft = run_ours(["--config=sft", *own, join], updates, job)
+    more = [a / b for a, b in zip(operations(layerskip), operations(sft), strict=True)]
+    scaled = {"seconds": [x * ratio for x, ratio in zip(sft["seconds"], more, strict=True)]}
+    return {"jaxllm, SFT": sft, "jaxllm, SFT scaled": sft | scaled | {"lines": []}}
+
+
+def operations(result: dict[str, Any]) -> list[float]:
+    return [line["mfu"] * line["step_seconds"] * result["peak_flops"] for line in result["lines"]]
+
+
 def time_ours(flags: Sequence[str], updates: int, job: Path) -> Results:
     """The row named "jaxllm" does the same work as the peer."""
     ours = run_ours(flags, updates, job)
+    if "layerskip" in ours["config"]:
+        return {"jaxllm": ours} | beside_sft(ours, flags, updates, job)
     cached = {"jaxllm, cached": ours | {"prepass": 0}} if ours["prepass"] else {}
     if "distill" not in ours["config"]:
         return {"jaxllm": ours} | cached
@@ -74,9 +90,10 @@ def compare(
             (name, variant): job.with_suffix(f".{variant}")
             for variant in variants or VARIANTS["cpu" if on_cpu else "gpu"]
             for name, job in jobs.items()
+            if "layerskip" not in results[name]["jaxllm"]["config"]
         }
         # A process reports one peak of host memory, so on a CPU each run gets its own.
-        for group in itertools.batched(files.values(), 1 if on_cpu else len(files)):
+        for group in itertools.batched(files.values(), 1 if on_cpu else len(files) + 1):
             command = [peer_python(), ROOT / "benchmarks/peer.py", *group]
             subprocess.run(command, check=False, env=os.environ | _QUIET)
         for (name, variant), file in files.items():

@@ -25,16 +25,26 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import jax
 import jax.numpy as jnp
 import numpy as np
+from safetensors.numpy import load_file
 
 from benchmarks import compare
 from benchmarks.shapes import CONFIGS, TINY_TOKENIZER, write_model
 from jaxllm import settings
 from jaxllm.batch import Shape, TokenSequence
 from jaxllm.data.rows import lay_out
+from jaxllm.model import nf4
 from jaxllm.ops import attention, head
 from jaxllm.parallel.runtime import PLATFORMS
 
-RECIPES = ("distill", "dpo", "sft")
+# Each case's recipe and settings. Adapters go on the larger model.
+CASES = {
+    "distill": ("distill", {"train.batch_size": 32}),
+    "dpo": ("dpo", {"train.batch_size": 32, "optimizer.learning_rate": 1e-6}),
+    "sft": ("sft", {}),
+    "lora": ("sft", {"lora.rank": 16}),
+    "qlora": ("qlora", {}),
+    "layerskip": ("layerskip", {}),
+}
 
 type Check = tuple[str, float, float]  # what, the error, and the most that it may be
 
@@ -66,7 +76,15 @@ def kernel_checks(tiny: bool) -> list[Check]:
     logits = rng.standard_normal((64, 152064), np.float32)
     _, ids = jax.jit(head.top_k, static_argnums=1)(logits, 64)
     error = np.take_along_axis(logits, np.asarray(ids), 1) + np.sort(-logits)[:, :64]
-    return [*checks, ("top 64 of 152,064", float(np.abs(error).max()), 0)]
+    checks.append(("top 64 of 152,064", float(np.abs(error).max()), 0))
+
+    stored = load_file(TINY_TOKENIZER.parent / "nf4.codes")
+    packed = nf4.quantise(stored["matrix"], nf4.Nf4(double=False))
+    wrong = np.mean(np.ravel(packed.codes) != stored["64.codes"].ravel())
+    halves = np.stack(np.divmod(stored["64.codes"], 16), axis=-1).reshape(-1, 64)
+    expected = nf4.CODES[halves] * stored["64.scales"][:, None]
+    error = nf4.dequantise(packed, stored["matrix"].shape, jnp.float32).reshape(-1, 64) - expected
+    return [*checks, ("NF4 codes", wrong, 0), ("NF4 values", float(np.abs(error).max()), 0)]
 
 
 def precision_checks(flags: list[str], root: Path) -> list[Check]:
@@ -106,7 +124,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--data", type=Path, default=settings.SAMPLES / "math_train.jsonl")
     parser.add_argument("--pairs", type=Path, default=settings.SAMPLES / "math_pairs_train.jsonl")
-    parser.add_argument("--cases", nargs="+", default=RECIPES, choices=RECIPES)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--tokenizer", type=Path, default=TINY_TOKENIZER)
     parser.add_argument("--variants", nargs="+", default=(), help="of TRL; see peer.py")
     parser.add_argument("--out", type=Path, help="a file for all the figures, as JSON")
@@ -128,16 +146,19 @@ def main() -> None:
             "teacher": (teacher, {"vocab_size": CONFIGS[student]["vocab_size"]}),
         }
 
-        def flags(recipe: str, student: str, teacher: str) -> list[str]:
+        def flags(case: str, student: str, teacher: str) -> list[str]:
+            recipe, own = CASES[case]
             chosen = {
-                "model.path": root / student,
+                "model.path": root / (teacher if "lora" in case else student),
                 "data.train": (options.pairs if recipe == "dpo" else options.data).resolve(),
                 "data.eval": "",
                 "cache_dir": root / "cache",
-                "train.batch_size": 4 if options.tiny else 64 if recipe == "sft" else 32,
+                "train.batch_size": 64,
                 "train.steps": 233,  # an epoch of GSM8K: shapes are chosen for the whole run
-                "optimizer.learning_rate": 1e-6 if recipe == "dpo" else 2e-5,
-            } | ({"teacher.path": root / teacher} if recipe == "distill" else {})
+                "optimizer.learning_rate": 2e-5,
+            } | own
+            chosen |= {"teacher.path": root / teacher} if recipe == "distill" else {}
+            chosen |= {"train.batch_size": 4} if options.tiny else {}
             return [f"--config={recipe}", *(f"--config.{k}={v}" for k, v in chosen.items())]
 
         # This process leaves the GPU alone, so that each timed one has all of it.
@@ -162,8 +183,8 @@ def main() -> None:
         results = compare.compare(cases, 3 if options.tiny else 14, options.variants)
 
     for recipe, rows in results.items():
-        sizes = f"{teacher} into {student}" if recipe == "distill" else student
-        print(f"\n{recipe}, {sizes}\n{compare.table(rows)}")
+        sizes = {"distill": f"{teacher} into {student}", "lora": teacher, "qlora": teacher}
+        print(f"\n{recipe}, {sizes.get(recipe, student)}\n{compare.table(rows)}")
         ours = np.array(rows["jaxllm"]["losses"])
         passed &= show(
             [

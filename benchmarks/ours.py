@@ -19,8 +19,12 @@ def main() -> None:
         config, flags = cli.parse(parser, None)
         import jax
 
+        from jaxllm.batch import TokenSequence
+        from jaxllm.files import new_folder
         from jaxllm.job import Job
+        from jaxllm.model import export
         from jaxllm.parallel import runtime
+        from jaxllm.training.metrics import peak_flops
 
         runtime.configure(Path(config.cache_dir).expanduser())  # before the device is touched
         job, device, reported = Job(config, jax.devices()[:1]), jax.devices()[0], {}
@@ -31,9 +35,15 @@ def main() -> None:
         start_up = time.perf_counter() - began - prepass
         lines = [line for _, line in loop.updates(state, 0, flags.updates)]
 
-    def tokens(number: int) -> dict[str, list[int]]:
-        ids, is_target = job.corpus.sequence(number)
-        return {"input_ids": ids.tolist(), "completion_mask": is_target.astype(int).tolist()}
+    if job.model.arch.lora:  # the peer starts from the same adapters
+        with new_folder(flags.out.with_suffix(".files")) as files:
+            export.describe(files, job.model, None, ())
+            adapters = {name: x for name, x in job.model.tensors.items() if ".lora_" in name}
+            export.export(flags.out.with_suffix(".adapter"), files, adapters, job.export_dtype)
+
+    def tokens(sequence: TokenSequence) -> dict[str, list[int]]:
+        mask = sequence.is_target.astype(int)
+        return {"input_ids": sequence.ids.tolist(), "completion_mask": mask.tolist()}
 
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result = {
@@ -44,10 +54,11 @@ def main() -> None:
         "seconds": [line["step_seconds"] for line in lines],
         "losses": [line["loss"] for line in lines],
         "lines": lines,
+        "peak_flops": peak_flops(device, job.dtype),
         "peak_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use", host_bytes),
         "config": config.to_dict(),
         "batches": [
-            [[tokens(number) for number in example.sequences] for example in loop.order[step]]
+            [list(map(tokens, example.read())) for example in loop.order[step]]
             for step in range(len(lines))
         ],
     }

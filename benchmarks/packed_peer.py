@@ -90,7 +90,7 @@ class PackedTrainer(Trainer):
         given = {key: inputs[key] for key in ("input_ids", "position_ids", "starts")}
 
         def states(owner: Any) -> torch.Tensor:
-            out = owner.model(**given, longest=self.longest, use_cache=False)
+            out = owner.get_decoder()(**given, longest=self.longest, use_cache=False)
             return out.last_hidden_state[0, inputs["sources"]]
 
         def scores(owner: Any) -> torch.Tensor:

@@ -11,7 +11,8 @@ It runs in the PyTorch environment, and imports nothing from jaxllm. The variant
     liger      `packed`, with Liger's kernels and fused losses. It patches transformers for good,
                so it goes last.
 
-All keep float32 weights and use fused AdamW. On a GPU they compute in bfloat16.
+All keep what they train in float32, and use fused AdamW. On a GPU they compute in bfloat16.
+Adapters are PEFT's, and NF4 is bitsandbytes'.
 """
 
 import argparse
@@ -31,9 +32,11 @@ from typing import Any
 import torch
 from datasets import Dataset
 from packed_peer import DEVICE, GPU, PackedTrainer
+from peft import PeftModel
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PrinterCallback,
     TrainerCallback,
     TrainingArguments,
@@ -44,7 +47,7 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer, gkd_trainer
 GPU_SECONDS = 90  # for one run, so that a stalled one cannot hold up the others
 PACKED = ("packed", "compiled", "liger")
 # For an H100 at the sizes of gpu_check.py. Distillation runs out of memory at 16.
-TUNED_MICRO_BATCH = {"distill": 8, "dpo": 16, "sft": 32}
+TUNED_MICRO_BATCH = {"distill": 8, "dpo": 16, "sft": 32, "lora": 16}
 
 # So that all layers share one compilation, and none falls back to eager mode.
 torch._dynamo.config.allow_unspec_int_on_nn_module = True
@@ -69,21 +72,33 @@ class TokenisedDPO(DPOTrainer):
         return dataset
 
 
-def load(path: str, variant: str, frozen: bool = False) -> Any:
+def load(source: dict[str, Any], variant: str, frozen: bool, adapter: Path | None = None) -> Any:
+    """`source` is the config's section for the model or the teacher."""
+    dtype = torch.bfloat16 if GPU and (frozen or adapter) else torch.float32
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
     model = AutoModelForCausalLM.from_pretrained(
-        path,
-        dtype=torch.bfloat16 if frozen and GPU else torch.float32,
+        source["path"],
+        dtype=dtype,
         attn_implementation="by_document" if variant in PACKED else "sdpa",
         device_map=DEVICE,
+        quantization_config=nf4 if source["quantize"] else None,
     )
     model.config.use_cache &= variant == "default"
-    if variant == "compiled" or (variant == "tuned" and GPU):
-        for layer in model.model.layers:
-            layer.compile(dynamic=True)
     if variant == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
+    layers = model.model.layers
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    if variant == "compiled" or (variant == "tuned" and GPU):
+        for layer in layers:
+            layer.compile(dynamic=True)
     return model
 
 
@@ -100,8 +115,12 @@ def as_pair(example: list[dict[str, list[int]]]) -> dict[str, list[int]]:
 def make_trainer(job: dict[str, Any], variant: str, scratch: str) -> Any:
     config, batches = job["config"], job["batches"]
     kind = next((name for name in ("distill", "dpo") if name in config), "sft")
+    adapter = job["adapter"] if config["lora"]["rank"] else None
     optimizer, size = config["optimizer"], len(batches[0])
-    micro = {"default": 8, "tuned": TUNED_MICRO_BATCH[kind] if GPU else 1}.get(variant, size)
+    micro = {
+        "default": 8,
+        "tuned": TUNED_MICRO_BATCH["lora" if adapter else kind] if GPU else 1,
+    }.get(variant, size)
     micro = math.gcd(size, micro)
     if variant == "tuned":
         batches = [
@@ -130,12 +149,8 @@ def make_trainer(job: dict[str, Any], variant: str, scratch: str) -> Any:
     if variant != "default":
         options["gradient_checkpointing"] = False
     path = config["model"]["path"]
-    model = load(path, variant)
-    frozen = (
-        None
-        if kind == "sft"
-        else load(config.get("teacher", config["model"])["path"], variant, True)
-    )
+    model = load(config["model"], variant, False, adapter)
+    frozen = None if kind == "sft" else load(config.get("teacher", config["model"]), variant, True)
     if variant in PACKED:
         arguments = TrainingArguments(remove_unused_columns=False, **options)
         return PackedTrainer(model, frozen, arguments, examples, config, variant)
@@ -164,6 +179,9 @@ def train(job: dict[str, Any], variant: str) -> dict[str, Any]:
     began, clock = time.perf_counter(), Clock()
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(job, variant, scratch)
+        for weight in trainer.model.parameters():  # TRL makes a 4-bit model's adapters bfloat16
+            if weight.requires_grad and not GPU:
+                weight.data = weight.data.float()
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(clock)
         trainer.train()
@@ -189,7 +207,8 @@ def main() -> None:
     for file in parser.parse_args().results:
         signal.alarm(GPU_SECONDS * GPU)
         try:
-            result = train(json.loads(file.with_suffix(".json").read_text()), file.suffix[1:])
+            job = json.loads(file.with_suffix(".json").read_text())
+            result = train(job | {"adapter": file.with_suffix(".adapter")}, file.suffix[1:])
         except Exception as error:  # such as running out of memory; the others still count
             traceback.print_exc()
             result = {"failed": type(error).__name__}

@@ -5,15 +5,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxllm.model import hub
-from jaxllm.model.architecture import read_architecture
-from jaxllm.model.decoder import Decoder
 from jaxllm.model.export import write_weights
-from jaxllm.model.weights import random_weights
-from jaxllm.parallel.mesh import AXES
+from jaxllm.model.pretrained import RandomWeights
 
 TINY_TOKENIZER = Path(__file__).parents[1] / "tests/reference/data/tokenizer"
 
@@ -34,12 +30,19 @@ def _qwen(layers: int, width: int, heads: int, kv: int, mlp: int, **rest: Any) -
     } | rest
 
 
+def _llama(*sizes: int, **rest: Any) -> dict[str, Any]:
+    family = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5}
+    return _qwen(*sizes, **family | rest)
+
+
 CONFIGS = {
     "tiny": _qwen(2, 64, 4, 2, 128, vocab_size=49152, tie_word_embeddings=True),
     "qwen2.5-0.5b": _qwen(24, 896, 14, 2, 4864, vocab_size=151936, tie_word_embeddings=True),
     "qwen2.5-1.5b": _qwen(28, 1536, 12, 2, 8960, vocab_size=151936, tie_word_embeddings=True),
     "qwen2.5-7b": _qwen(28, 3584, 28, 4, 18944),
     "qwen2.5-14b": _qwen(48, 5120, 40, 8, 13824),
+    "llama2-70b": _llama(80, 8192, 64, 8, 28672, vocab_size=32000, rope_theta=1e4),
+    "llama3.1-8b": _llama(32, 4096, 32, 8, 14336, vocab_size=128256, rope_theta=5e5),
 }
 
 
@@ -59,9 +62,7 @@ def write_model(
         for file in tokenizer.glob(pattern):
             shutil.copyfile(file, folder / file.name)
     if seed is not None:
-        mesh = jax.make_mesh((1,) * len(AXES), AXES, devices=jax.devices()[:1])
-        model = Decoder(
-            read_architecture(config), random_weights(mesh, jnp.dtype(dtype), seed, 0.02)
-        )
-        write_weights(folder, model, jnp.dtype(dtype))
+        model = RandomWeights(str(folder), name, {}, seed)
+        model.open_weights()
+        write_weights(folder, model.tensors, jnp.dtype(dtype))
     return folder

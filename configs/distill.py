@@ -38,7 +38,7 @@ def qwen(config: ConfigDict) -> None:
 def get_config(preset: str = "small") -> ConfigDict:
     config = settings.defaults("distill")
     config.train.frozen = "auto"
-    config.teacher = ConfigDict({"path": ""})
+    config.teacher = ConfigDict({"path": "", "quantize": ""})
     config.distill = ConfigDict(
         {
             "top_k": 64,

@@ -16,7 +16,8 @@ On a mesh, H, J and V mean this device's share.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+import xxhash
+from jaxtyping import Array, Float, Int, UInt32
 
 
 class Shape(NamedTuple):
@@ -46,6 +47,18 @@ class Targets(NamedTuple):
     tokens: Int[Array, " N"]
     weights: Float[Array, " N"]
     groups: Int[Array, " N"]  # the sequence's number in the row; a pair has 2i and 2i + 1
+    terms: Int[Array, " N"]  # the loss term
+
+    @property
+    def used(self) -> Int[Array, ""]:
+        return (self.weights != 0).sum()
+
+
+class Turn(NamedTuple):
+    """All that the chance in an update depends on."""
+
+    seed: UInt32[Array, ""]
+    step: UInt32[Array, ""]  # from 1
 
 
 class Row(NamedTuple):
@@ -54,6 +67,8 @@ class Row(NamedTuple):
     tokens: Int[Array, " T"]
     forest: Forest
     targets: Targets
+    owners: Int[Array, " T"]  # the number in the update of an example that has this token
+    turn: Turn | None = None  # only in training: evaluation and frozen models drop nothing
 
 
 class Totals(NamedTuple):
@@ -62,6 +77,7 @@ class Totals(NamedTuple):
     examples: Float[Array, ""]
     targets: Float[Array, ""]
     first_targets: Float[Array, ""]  # of each example's first sequence: the chosen answers
+    term_targets: Float[Array, " terms"]
 
 
 class TokenSequence(NamedTuple):
@@ -69,6 +85,10 @@ class TokenSequence(NamedTuple):
 
     ids: Int[np.ndarray, " length"]
     is_target: np.ndarray
+
+    @property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(self.ids.astype("<u4").tobytes() + self.is_target.tobytes())
 
 
 def round_up(value: float, multiple: int) -> int:

@@ -38,6 +38,11 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
 def file_digest(path: Path, cache_dir: Path) -> str:
     """A hash of the contents, which is remembered until anything touches the file."""
     status = path.stat()
@@ -45,8 +50,7 @@ def file_digest(path: Path, cache_dir: Path) -> str:
     memo = cache_dir / "digests" / digest_of(stamp)
     if not memo.exists():
         memo.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("rb") as file:
-            write_text(memo, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+        write_text(memo, hash_file(path))
     return memo.read_text()
 
 

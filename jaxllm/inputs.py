@@ -3,27 +3,33 @@
 import contextlib
 import functools
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 import grain
 from ml_collections import ConfigDict
 
+from jaxllm.data import mixture_file
 from jaxllm.data.chat import RAW
-from jaxllm.data.corpus import Corpus
 from jaxllm.data.encoder import Rules
 from jaxllm.data.formats import Patterns
-from jaxllm.data.loader import training_order
+from jaxllm.data.mixture import Mixture, Part
+from jaxllm.data.mixture_file import Entry
 from jaxllm.data.packing import Example
-from jaxllm.data.prepare import prepare
+from jaxllm.data.prepare import Preparer
 from jaxllm.errors import UserError, choose
-from jaxllm.model import hub
-from jaxllm.model.pretrained import Pretrained, RandomWeights
+from jaxllm.model import hub, lora
+from jaxllm.model.nf4 import Nf4
+from jaxllm.model.pretrained import Pretrained
 from jaxllm.objectives.base import Objective
 from jaxllm.objectives.distill import Distill
 from jaxllm.objectives.dpo import Dpo
+from jaxllm.objectives.layerskip import LayerSkip
 from jaxllm.objectives.sft import Sft
-from jaxllm.training.earlier_run import EarlierRun, find_run
+from jaxllm.training.earlier_run import open_model
+
+log = logging.getLogger(__name__)
 
 _SAMPLED_UPDATES, _SAMPLED_EXAMPLES = 256, 16384  # at most
 
@@ -35,11 +41,28 @@ def _overrides(text: str) -> dict[str, Any]:
     raise UserError("""model.overrides must be a JSON object, such as '{"rope_theta": 1e6}'.""")
 
 
-def _open(path: str, setting: str, overrides: dict[str, Any]) -> Pretrained:
-    run = find_run(path)
-    return (
-        EarlierRun(run, path, setting, overrides) if run else Pretrained(path, setting, overrides)
-    )
+def _nf4(config: ConfigDict, role: str) -> Nf4 | None:
+    name = config[role].get("quantize", "")
+    kinds = {"nf4": Nf4(config.model.quantize_block)}
+    return choose(f"{role}.quantize", name, kinds) if name else None
+
+
+def _trained_model(config: ConfigDict) -> Pretrained:
+    own = config.model
+    seed = choose("model.init", own.init, {"pretrained": None, "random": config.seed})
+    model = open_model(own.path, "model.path", _overrides(own.overrides), own.adapter, seed)
+    model.quantise(_nf4(config, "model"))
+    if wanted := lora.from_settings(model.arch, **config.lora):
+        if wanted.dropout and "dpo" in config:
+            log.info("DPO ignores lora.dropout: noise in the policy alone would pass for a reward.")
+            wanted = wanted._replace(dropout=0.0)
+        model.adapt(wanted, config.seed)
+    elif model.arch != model.arch.plain:
+        log.info(
+            "lora.rank is 0, so the model is made plain (decoded, merged) and trained in full."
+        )
+        model.merge()
+    return model
 
 
 class Inputs:
@@ -48,23 +71,27 @@ class Inputs:
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
         self.cache_dir = Path(config.cache_dir).expanduser()
-        self.model = _open(config.model.path, "model.path", _overrides(config.model.overrides))
-        if choose("model.init", config.model.init, {"pretrained": False, "random": True}):
-            self.model = RandomWeights(self.model, config.seed)
+        self.model = _trained_model(config)
         self.vocabulary = self.model.arch.vocabulary
+        self._sources = self._entries("train", config.data.label_mask)
+        terms = mixture_file.loss_terms(config.data.terms, self._sources)
 
         # A recipe picks its objective by having that objective's section.
-        self.objective: Objective = Sft()
+        self.objective: Objective = Sft(terms=terms)
         self.frozen: Pretrained | None = None
         if "distill" in config:
-            self.frozen = _open(config.teacher.path, "teacher.path", {})
+            self.frozen = open_model(config.teacher.path, "teacher.path")
+            self.frozen.quantise(_nf4(config, "teacher"))
             self.vocabulary = min(self.vocabulary, self.frozen.arch.vocabulary)
             options = {key: value for key, value in config.distill.items() if key != "on_prompt"}
-            self.objective = Distill(self.vocabulary, **options)
+            self.objective = Distill(self.vocabulary, **options, terms=terms)
         elif "dpo" in config:
             options = dict(config.dpo)
-            self.objective = Dpo(options.pop("loss"), **options)
+            self.objective = Dpo(options.pop("loss"), **options, terms=terms)
             self.frozen = self.model if self.objective.needs_reference else None
+        elif "layerskip" in config:
+            self.objective = LayerSkip(self.model.arch.layers, **config.layerskip, terms=terms)
+        self._preparer = Preparer(lambda: self.tokenizer, self.vocabulary, self.cache_dir)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -75,36 +102,47 @@ class Inputs:
             tokenizer.chat_template = hub.read_template(self.config.data.template)
         return tokenizer
 
-    def _prepare(self, part: str, mask: str) -> Corpus:
+    def _entries(self, split: str, mask: str) -> dict[str, Entry]:
         data = self.config.data
+        patterns = data.prompt, data.response, data.get("rejected", "")
+        entry = Entry(data[split], mask, *patterns, data.filter, data.template, data.join)
+        return mixture_file.entries(entry, f"data.{split}")
+
+    def _part(self, name: str, entry: Entry, setting: str) -> Part:
+        config = self.config
         rules = Rules(
-            data.max_length,
-            Patterns(data.prompt, data.response, data.get("rejected", "")),
-            data.filter,
-            raw=data.template == RAW,
-            on_prompt="distill" in self.config and self.config.distill.on_prompt,
-            pairs="dpo" in self.config,
+            config.data.max_length,
+            Patterns(entry.prompt, entry.response, entry.rejected),
+            entry.filter,
+            raw=entry.template == RAW,
+            on_prompt="distill" in config and config.distill.on_prompt,
+            pairs="dpo" in config,
+            join=entry.join and not entry.part,
+            part=entry.part,
         )
-        tokenizer = lambda: self.tokenizer  # noqa: E731 (token files need none)
-        return prepare(
-            data[part], mask, f"data.{part}", tokenizer, rules, self.vocabulary, self.cache_dir
-        )
+        corpus = self._preparer.prepare(entry.path, entry.label_mask, rules, setting, name)
+        return Part(corpus, name, entry.weight)
 
     @functools.cached_property
-    def corpus(self) -> Corpus:
-        return self._prepare("train", self.config.data.label_mask)
+    def data(self) -> Mixture:
+        names = self.objective.terms or self._sources
+        parts = [self._part(name, self._sources[name], "data.train") for name in names]
+        return Mixture(parts, bool(self.objective.terms))
 
     @functools.cached_property
-    def held_out(self) -> Corpus | None:
-        return self._prepare("eval", self.config.data.eval_mask) if self.config.data.eval else None
+    def held_out(self) -> Mixture | None:
+        if not self.config.data.eval:
+            return None
+        entries = self._entries("eval", self.config.data.eval_mask)
+        return Mixture([self._part(name, entry, "data.eval") for name, entry in entries.items()])
 
     @property
     def steps(self) -> int:
         train = self.config.train
-        steps = train.steps or train.epochs * (len(self.corpus) // train.batch_size)
+        steps = train.steps or train.epochs * (len(self.data) // train.batch_size)
         if not steps:
             raise UserError(
-                f"data.train has {len(self.corpus)} usable examples, fewer than train.batch_size="
+                f"data.train has {len(self.data)} usable examples, fewer than train.batch_size="
                 f"{train.batch_size}. Lower the batch size, or set train.steps to repeat the data."
             )
         return steps
@@ -112,9 +150,17 @@ class Inputs:
     @functools.cached_property
     def order(self) -> grain.MapDataset:
         config = self.config
-        return training_order(
-            self.corpus, config.train.batch_size, config.seed, config.data.shuffle
-        )
+        return self.data.training_order(config.train.batch_size, config.seed, config.data.shuffle)
+
+    def mixture_lines(self, steps: int) -> list[str]:
+        """What a run of this length takes from each named source."""
+        size = self.config.train.batch_size
+        return [
+            f"{part.name}: {share * size:.4g} examples an update ({share:.1%}), "
+            f"{share * size * steps / len(part.corpus):.3g} passes in {steps:,} updates"
+            for part, share in zip(self.data.parts, self.data.shares, strict=True)
+            if part.name
+        ]
 
     def sample(self, steps: int) -> list[list[Example]]:
         """Updates spread evenly over a run of this length."""

@@ -1,8 +1,8 @@
 """Turns a config into a run. Nothing below this file and `inputs` sees the whole config."""
 
 import contextlib
-import dataclasses
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -16,12 +16,14 @@ from ml_collections import ConfigDict
 
 from jaxllm import settings
 from jaxllm.batch import Shape
-from jaxllm.data.loader import evaluation_order
+from jaxllm.data.packing import Example
 from jaxllm.errors import UserError, choose
 from jaxllm.files import digest_of, new_folder, source_digest
 from jaxllm.inputs import Inputs
-from jaxllm.model import export, hub
+from jaxllm.model import export, hub, tensors
+from jaxllm.model.decoder import Decoder, base, trained
 from jaxllm.model.pretrained import Pretrained
+from jaxllm.model.weights import named_values
 from jaxllm.parallel import runtime
 from jaxllm.training import memory, run_dir
 from jaxllm.training.checkpoints import Checkpoints
@@ -30,12 +32,20 @@ from jaxllm.training.loop import Loop
 from jaxllm.training.metrics import Metrics, start_wandb
 from jaxllm.training.optimizer import Optimizer, State
 from jaxllm.training.plan import Plan, Wishes, check_attention, compute_type, make_plan
-from jaxllm.training.step import Programs
+from jaxllm.training.step import Fixed, Programs
 
 log = logging.getLogger(__name__)
 
 # Settings that decide the result. The data and the models count by their contents.
-_DECISIVE = ("seed", "distill.", "dpo.", "optimizer.", "train.batch_size", "data.shuffle")
+_DECISIVE = (
+    "seed",
+    "distill.",
+    "dpo.",
+    "layerskip.",
+    "optimizer.",
+    "train.batch_size",
+    "data.shuffle",
+)
 
 
 class Job(Inputs):
@@ -54,7 +64,7 @@ class Job(Inputs):
         self.dtype = compute_type(config.model.dtype, self.devices[0])
 
     @property
-    def _sources(self) -> dict[str, Pretrained]:
+    def _models(self) -> dict[str, Pretrained]:
         teacher = {"teacher": self.frozen} if self.frozen and self.frozen is not self.model else {}
         return {"model": self.model} | teacher
 
@@ -67,40 +77,53 @@ class Job(Inputs):
             config.model.attention,
             config.model.recompute,
             config.train.row_tokens,
+            self.objective.shares_prefixes,
         )
-        corpora = [self.corpus, self.held_out or self.corpus]
+        data, held_out, arch = self.data, self.held_out or self.data, self.model.arch
+        shares_base = self.frozen is self.model and arch.lora is not None
+        frozen = self.frozen.start if self.frozen else None
         return make_plan(
-            memory.Models(self.model.arch, self.frozen.arch if self.frozen else None, cached),
+            memory.Models(arch, frozen, cached, shares_base, self.objective.exits(1)),
             wishes,
             self.devices,
             device_bytes or memory.device_bytes(self.devices[0]),
-            self.sample(self.steps),
-            Shape(*map(max, *(corpus.largest for corpus in corpora))),
-            max(corpus.summary["longest"] for corpus in corpora),
+            self._sample,
+            Shape(*map(max, data.largest, held_out.largest)),
+            max(data.longest, held_out.longest),
             self.steps,
         )
+
+    @functools.cached_property
+    def _sample(self) -> list[list[Example]]:
+        return self.sample(self.steps)
 
     def programs(self, plan: Plan) -> Programs:
         return Programs(plan, self.objective, self.optimizer)
 
     def open_weights(self) -> None:
-        for source in self._sources.values():
+        for source in self._models.values():
             source.open_weights()
-        if self._carry == "carry" and not self.model.has_moments:
+        if self._carry == "carry" and not self.model.moments:
             raise UserError(
                 f"optimizer.state=carry, but {self.config.model.path} has no optimizer state. Give "
                 "model.path a run folder, or an OLMo checkpoint with optim.pt."
             )
-        if self._carry == "auto" and not self.model.has_moments:
+        if self._carry == "auto" and not self.model.moments:
             log.warning(f"{self.config.model.path} has no optimizer state, so Adam starts afresh.")
 
     def _identity(self) -> dict[str, Any]:
-        identity = {"objective": type(self.objective).__name__.lower()}
+        identity: dict[str, Any] = {"objective": type(self.objective).__name__.lower()}
         identity |= {k: v for k, v in settings.flatten(self.config) if k.startswith(_DECISIVE)}
-        identity["the tokens of data.train"] = self.corpus.summary["digest"]
-        for name, source in self._sources.items():
+        identity["the tokens of data.train"] = self.data.digest
+        if terms := self.objective.terms:
+            identity["data.terms"] = list(terms.values())
+        if lora := self.model.arch.lora:
+            identity |= {f"lora.{key}": str(value) for key, value in lora._asdict().items()}
+        for name, source in self._models.items():
             identity[f"the weights at {name}.path"] = source.digest(self.cache_dir)
-            identity[f"the {name}'s config"] = digest_of(dataclasses.asdict(source.arch))
+            identity[f"the {name}'s config"] = digest_of(source.arch.config_fields)
+            if source.arch.nf4:
+                identity[f"{name}.quantize"] = str(source.arch.nf4)
         return identity
 
     def _check_length(self, done: int, earlier_steps: int) -> None:
@@ -118,7 +141,7 @@ class Job(Inputs):
             )
         log.info(f"The run's length changes from {earlier_steps} to {self.steps} updates.")
 
-    def _frozen_cache(self, done: int, last: int) -> tuple[FrozenCache | None, list[Backlog]]:
+    def _frozen_cache(self, done: int, last: int) -> tuple[FrozenCache | None, Backlog]:
         """The cache, if the run is to use one, and what it lacks for these updates."""
         if not self.frozen or self._frozen_mode == "inline":
             return None, []
@@ -128,65 +151,77 @@ class Job(Inputs):
                 raise UserError("train.frozen=cache needs a distill.top_k below the vocabulary.")
             return None, []
         code = source_digest("model", "ops", "objectives")
-        weights = self.frozen.digest(self.cache_dir), dataclasses.asdict(self.frozen.arch)
+        weights = self.frozen.digest(self.cache_dir), self.frozen.arch.config_fields
         key = digest_of([weights, self.dtype, observation, code])
         cache = FrozenCache(self.cache_dir / "frozen" / key, observation.record)
-        needs = [(self.corpus, self.order[done:last])]
-        needs += [(self.held_out, evaluation_order(self.held_out))] if self.held_out else []
-        backlogs = [backlog for backlog in cache.backlogs(needs) if backlog.examples]
-        if self._frozen_mode == "auto" and not cache.has_room_for(backlogs):
+        held_out = self.held_out.evaluation_order() if self.held_out else []
+        needs = itertools.chain(self.order[done:last], held_out)
+        backlog = cache.backlog(needs, must_fit=self._frozen_mode == "auto")
+        if backlog is None:
             log.info("cache_dir has too little room, so the frozen model runs in every update.")
             return None, []
-        return cache, backlogs
+        return cache, backlog
+
+    def _load_fixed(self, plan: Plan, with_frozen: bool) -> Fixed:
+        """A reference that has the trained model's base uses the same arrays."""
+        rest = base(self.model.arch, self.model.loader(plan.mesh, self.dtype))
+        if not (self.frozen and with_frozen):
+            return Fixed(rest, None)
+        shared = named_values(rest) if self.frozen is self.model else {}
+        load = self.frozen.loader(plan.mesh, self.dtype)
+        return Fixed(
+            rest, Decoder(self.frozen.start, lambda w: shared[w] if w in shared else load(w))
+        )
 
     def _first_state(self, programs: Programs, checkpoints: Checkpoints | None) -> State:
         if checkpoints and checkpoints.latest:
             return checkpoints.restore(programs.state)
-        mesh = programs.mesh
-        carried = self._carry != "fresh" and self.model.has_moments
-        model = self.model.load(mesh, jnp.dtype("float32"))
-        return programs.start(model, self.model.load_moments(mesh) if carried else None)
+        arch, place = self.model.arch, (programs.mesh, jnp.dtype("float32"))
+        model = trained(arch, self.model.loader(*place))
+        if self._carry == "fresh" or not self.model.moments:
+            return programs.start(model, None)
+        *stored, applied = self.model.moments()
+        for moment in stored:
+            tensors.check(moment, named_values(model), "The optimizer's state")
+        first, second = (trained(arch, tensors.loader(m, None, *place)) for m in stored)
+        return programs.start(model, (first, second, applied))
 
     def start(
         self, checkpoints: Checkpoints | None, last: int, report: Callable[[dict[str, Any]], None]
     ) -> tuple[Loop, State]:
         """Does all that precedes the updates from the newest checkpoint up to `last`."""
         done = checkpoints.latest if checkpoints else 0
-        cache, backlogs = self._frozen_cache(done, last)
+        cache, backlog = self._frozen_cache(done, last)
         plan = self.plan(cached=cache is not None)
         log.info(f"{plan}\nCompiling and loading, for updates {done + 1} to {last}")
         programs = self.programs(plan)
         # Alone: cuDNN records a CUDA graph on first use, which another thread's work would break.
         check_attention(plan)
 
-        runs_frozen = self.frozen is not None and (cache is None or bool(backlogs))
+        runs_frozen = self.frozen is not None and (cache is None or bool(backlog))
         first_state = functools.partial(self._first_state, programs, checkpoints)
         with ThreadPoolExecutor(1) as pool:  # weights load while the programs compile
-            loads = (
-                [pool.submit(self.frozen.load, plan.mesh, self.dtype)]
-                if self.frozen and runs_frozen
-                else []
-            )
-            early = None if backlogs else pool.submit(first_state)
+            loads = [pool.submit(self._load_fixed, plan, runs_frozen)]
+            early = None if backlog else pool.submit(first_state)
             programs.compile(plan.shapes, observe=runs_frozen, evaluate=self.held_out is not None)
-        frozen = loads.pop().result() if loads else None
+        fixed = loads.pop().result()
 
-        if cache and frozen and backlogs:
-            programs.warm_up(None, frozen)
+        if cache and fixed.frozen and backlog:
+            programs.warm_up(None, fixed)
             began = time.perf_counter()
-            for backlog in backlogs:
-                cache.fill(backlog, programs, frozen, plan.shapes, self.config.train.batch_size)
+            cache.fill(backlog, programs, fixed.frozen, plan.shapes, self.config.train.batch_size)
             report({"step": done, "prepass_seconds": time.perf_counter() - began})
-            frozen = None  # frees it, before the trained model arrives
+            fixed = fixed._replace(frozen=None)  # frees it, before the trained model arrives
         state = early.result() if early else first_state()
-        programs.warm_up(state.model, frozen)
+        programs.warm_up(state.model, fixed)
         loop = Loop(
             programs,
             plan,
-            frozen,
+            fixed,
             cache,
-            self.corpus,
+            self.data.names,
             self.order,
+            self.config.seed,
             self.steps,
             self.held_out,
             self.config.train.eval_every,
@@ -200,7 +235,7 @@ class Job(Inputs):
         """Stores all of the export but its weights, so that a checkpoint is a whole model."""
         tokenizer = self.tokenizer if hub.has_tokenizer(self.model.folder) else None
         with new_folder(self.run_dir / run_dir.MODEL_FILES) as draft:
-            export.describe(draft, self.model, tokenizer, self.corpus.summary["stops"])
+            export.describe(draft, self.model, tokenizer, self.data.stops)
 
     def train(self) -> Path:
         """Returns the folder of the exported model."""
@@ -218,21 +253,16 @@ class Job(Inputs):
                 self.run_dir, (earlier or {}).get("id"), identity, self.steps, config.to_dict()
             )
             self._describe_model()
-            log.info(settings.describe(config))
+            log.info("\n".join([settings.describe(config), *self.mixture_lines(self.steps)]))
             wandb = start_wandb(config.wandb, run_id, self.run_dir, config.to_dict())
             metrics = Metrics(self.run_dir / "metrics.jsonl", done, self.steps, wandb)
             with contextlib.closing(metrics), memory.explained():
                 if done == self.steps:
                     log.info(f"All {done} updates are done already; exporting again.")
-                    like = self.programs(self.plan(cached=True)).state.model
-                    model = checkpoints.read(done, {"model": like})["model"]
                 else:
                     loop, state = self.start(checkpoints, self.steps, metrics.write)
-                    model = loop.run(state, checkpoints, metrics).model
-            export.export(
-                self.run_dir / "export",
-                self.run_dir / run_dir.MODEL_FILES,
-                model,
-                self.export_dtype,
-            )
+                    loop.run(state, checkpoints, metrics)
+            weights = checkpoints.tensors(self.steps, "model")
+            description = self.run_dir / run_dir.MODEL_FILES
+            export.export(self.run_dir / "export", description, weights, self.export_dtype)
         return self.run_dir / "export"

@@ -20,13 +20,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         from jaxllm.model.hub import has_tokenizer
 
         inputs = Inputs(config)
-        corpus = inputs.corpus
+        data, held_out = inputs.data, inputs.held_out.parts if inputs.held_out else []
         tokenizer = inputs.tokenizer if has_tokenizer(inputs.model.folder) else None
         console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-        for number in (n for n in flags.rows if 0 <= n < len(corpus)):
-            console.print(inspection.example(corpus, number, config.seed, tokenizer))
-        updates = inputs.sample(max(1, min(len(corpus) // config.train.batch_size, 64)))
-        console.print("\n".join(inspection.report(corpus, inputs.held_out, updates)))
+        for corpus, name, _ in data.parts:
+            if name:
+                console.print(f"Source {name}", style="bold underline")
+            for number in (n for n in flags.rows if 0 <= n < len(corpus)):
+                console.print(inspection.example(corpus, number, config.seed, tokenizer))
+            console.print("\n".join(inspection.report(corpus, [p.corpus for p in held_out])))
+        train = config.train
+        steps = train.steps or max(1, train.epochs * (len(data) // train.batch_size))
+        savings = inspection.savings(inputs.sample(min(steps, 64)))
+        console.print("\n".join([*inputs.mixture_lines(steps), savings]))
 
 
 if __name__ == "__main__":

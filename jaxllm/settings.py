@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from jaxllm.errors import UserError
 
 SAMPLES = Path(__file__).parent / "samples"
+PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 
 def defaults(recipe: str) -> ConfigDict:
@@ -25,10 +26,14 @@ def defaults(recipe: str) -> ConfigDict:
                 "path": "",
                 "init": "pretrained",
                 "overrides": "",
+                "adapter": "",
+                "quantize": "",
+                "quantize_block": 64,
                 "dtype": "auto",
                 "attention": "auto",
                 "recompute": "auto",
             },
+            "lora": {"rank": 0, "alpha": 16.0, "dropout": 0.0, "targets": PROJECTIONS},
             "data": {
                 "train": "",
                 "eval": "",
@@ -39,6 +44,8 @@ def defaults(recipe: str) -> ConfigDict:
                 "label_mask": "",
                 "eval_mask": "",
                 "max_length": 2048,
+                "join": False,
+                "terms": "",
                 "shuffle": True,
             },
             "train": {
@@ -80,6 +87,7 @@ _RANGES: dict[str, Any] = {
     "below 1": lambda x: x < 1,
     "between 0 and 1": lambda x: 0 < x < 1,
     "below 2**32": lambda x: x < 2**32,
+    "a power of two from 32 to 4096": lambda x: x in [2**n for n in range(5, 13)],
     "1, since this axis is not supported yet": lambda x: x == 1,
 }
 _LIMITS = {
@@ -89,6 +97,7 @@ _LIMITS = {
         "distill.temperature",
         "distill.teacher_temperature",
         "dpo.beta",
+        "lora.alpha",
     ),
     "at least 2": ("data.max_length",),
     "at most 1": (
@@ -98,9 +107,16 @@ _LIMITS = {
         "distill.weight",
         "distill.tail_mass",
     ),
-    "below 1": ("optimizer.b1", "optimizer.b2", "dpo.label_smoothing"),
+    "below 1": (
+        "optimizer.b1",
+        "optimizer.b2",
+        "dpo.label_smoothing",
+        "lora.dropout",
+        "layerskip.dropout",
+    ),
     "between 0 and 1": ("distill.skew",),
-    "below 2**32": ("seed",),
+    "below 2**32": ("seed", "layerskip.rotation"),
+    "a power of two from 32 to 4096": ("model.quantize_block",),
     "1, since this axis is not supported yet": ("mesh.context", "mesh.pipeline"),
 }
 
@@ -137,5 +153,9 @@ def validate(config: ConfigDict) -> None:
             raise UserError(f"{key} is empty; it needs a path.")
         if key in ("run_dir", "cache_dir") and "://" in value:
             raise UserError(f"{key} is {value}; it must be a local or mounted folder.")
+    if config.model.quantize and not config.lora.rank:
+        raise UserError("A quantised model cannot learn. Set lora.rank, or model.quantize=''.")
+    if config.model.adapter and config.model.init == "random":
+        raise UserError("model.adapter needs its base, so model.init cannot be random.")
     if not (config.train.steps or config.train.epochs):
         raise UserError("train.steps and train.epochs are both 0; set one.")

@@ -9,7 +9,7 @@ import pytest
 
 from jaxllm.data.encoder import Rules
 from jaxllm.data.formats import Patterns
-from jaxllm.data.prepare import prepare
+from jaxllm.data.prepare import Preparer
 from jaxllm.model import hub
 from tests.support import REFERENCE, Workspace
 
@@ -45,9 +45,7 @@ def corpus(work, tokenizer):
         address = work.data(source) if isinstance(source, list) else source
         patterns = Patterns(*(rules.pop(name, "") for name in Patterns._fields))
         chosen = Rules(**{"max_length": 2048, "patterns": patterns} | rules)
-        cache = work.path / "cache"
-        return prepare(
-            str(address), str(mask), setting, lambda: tokenizer, chosen, vocabulary, cache
-        )
+        preparer = Preparer(lambda: tokenizer, vocabulary, work.path / "cache")
+        return preparer.prepare(str(address), str(mask), chosen, setting)
 
     return build

@@ -16,10 +16,10 @@ from jaxllm import cli, settings
 from jaxllm.batch import Shape, TokenSequence
 from jaxllm.data.rows import lay_out
 from jaxllm.job import Job
-from jaxllm.model.decoder import Execution
-from jaxllm.model.pretrained import Pretrained
+from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.ops.attention import Attention
 from jaxllm.parallel.mesh import AXES
+from jaxllm.training.earlier_run import open_model
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests/reference/data"
@@ -50,15 +50,15 @@ def on_mesh(fn, source, mesh_shape=(1, 1, 1), dtype="float32"):
     """Calls fn(model) on every device of a mesh, and returns the first device's result."""
     mesh = jax.make_mesh(mesh_shape, AXES, devices=jax.devices()[: np.prod(mesh_shape)])
     source.open_weights()
-    model = source.load(mesh, jnp.dtype(dtype))
+    model = Decoder(source.arch, source.loader(mesh, jnp.dtype(dtype)))
     specs = jax.tree.map(lambda x: x.sharding.spec, model)
     mapped = jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=P(), check_vma=False)
     return jax.device_get(jax.jit(mapped)(model))
 
 
-def logits(folder, ids, mesh_shape=(1, 1, 1), overrides=None):
+def logits(folder, ids, mesh_shape=(1, 1, 1), overrides=None, adapter=""):
     """The logits after each of `ids`."""
-    source = Pretrained(str(folder), "model.path", overrides or {})
+    source = open_model(str(folder), "model.path", overrides or {}, str(adapter))
     size = -(-len(ids) // 8) * 8
     row = jax.tree.map(jnp.asarray, lay_out([sequence([*ids, 0])], Shape(size, 0, 1, size)))
 

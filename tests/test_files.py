@@ -15,7 +15,7 @@ import pytest
 from pyarrow import parquet
 
 from jaxllm import train
-from jaxllm.data import prepare, readers
+from jaxllm.data import prepare, readers, workers
 from jaxllm.errors import UserError
 from tests.support import ROWS
 
@@ -154,7 +154,7 @@ def test_a_bare_name_is_a_hub_data_set(corpus, work, monkeypatch):
 
 def test_workers_give_what_one_process_does(corpus, work, monkeypatch):
     expected = corpus(ROWS).summary["digest"]
-    monkeypatch.setattr(prepare, "_CHUNK_RECORDS", 2)
+    monkeypatch.setattr(workers, "_CHUNK_RECORDS", 2)
     assert corpus(ROWS, max_length=2000).summary["digest"] == expected
     with pytest.raises(UserError, match=r"data\.jsonl:97: cannot tell"):
         corpus([*ROWS, {"title": "a"}])

@@ -17,10 +17,13 @@ from tests.support import ROWS, column, edit_weights
 @pytest.fixture
 def loaded(monkeypatch):
     """The folder name of each model that gets loaded."""
-    names, load = [], Pretrained.load
-    monkeypatch.setattr(
-        Pretrained, "load", lambda self, *a: names.append(self.folder.name) or load(self, *a)
-    )
+    names, loader = [], Pretrained.loader
+
+    def spy(self, *args):
+        make = loader(self, *args)
+        return lambda w: ("embed" in w.name and names.append(self.folder.name)) or make(w)
+
+    monkeypatch.setattr(Pretrained, "loader", spy)
     return names
 
 
@@ -28,7 +31,7 @@ def backlog(work, changes=None):
     """How many examples a run would have to compute."""
     job = work.job(changes)
     job.open_weights()
-    return sum(len(part.examples) for part in job._frozen_cache(0, job.steps)[1])
+    return len(job._frozen_cache(0, job.steps)[1])
 
 
 def test_a_second_run_loads_no_teacher(work, loaded):
@@ -87,7 +90,7 @@ def test_the_reference_is_out_of_memory_while_dpo_trains(work):
         job.open_weights()
         before = sum(x.nbytes for x in jax.live_arrays())
         started = job.start(None, 1, lambda line: None)
-        assert started[0].frozen is None
+        assert started[0].fixed.frozen is None
         return sum(x.nbytes for x in jax.live_arrays()) - before
 
     assert live_bytes("dpo") <= live_bytes("sft")

@@ -12,12 +12,14 @@ import pytest
 from safetensors.numpy import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from jaxllm import torch_files
 from jaxllm.batch import Shape
 from jaxllm.data.rows import lay_out
 from jaxllm.errors import UserError
 from jaxllm.files import new_folder
-from jaxllm.model import export, hub, torch_files
+from jaxllm.model import export, hub
 from jaxllm.model.architecture import read_architecture
+from jaxllm.model.decoder import Decoder
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.model.weights import named_values
 from jaxllm.parallel.mesh import AXES
@@ -35,11 +37,13 @@ def assert_matches_transformers(folder, name, **options):
 def round_trip(folder, dtype="bfloat16", overrides=None):
     source = Pretrained(str(folder), "model.path", overrides or {})
     source.open_weights()
-    model = source.load(jax.make_mesh((2, 2, 2), AXES), jnp.dtype("float32"))
+    model = Decoder(
+        source.arch, source.loader(jax.make_mesh((2, 2, 2), AXES), jnp.dtype("float32"))
+    )
     out = folder.parent / "export"
     with new_folder(folder.parent / "description") as draft:
         export.describe(draft, source, hub.load_tokenizer(folder), ["<|im_end|>"])
-    export.export(out, folder.parent / "description", model, jnp.dtype(dtype))
+    export.export(out, folder.parent / "description", source.tensors, jnp.dtype(dtype))
     return out, model
 
 

@@ -1,5 +1,6 @@
 """Seeded properties of packing and of the order of examples."""
 
+import itertools
 from collections import Counter
 from operator import itemgetter
 
@@ -9,10 +10,15 @@ import pytest
 
 from jaxllm.batch import Shape
 from jaxllm.data.corpus import Corpus, Item, make_chunk, write_corpus
-from jaxllm.data.loader import build_update, evaluation_order, training_order
+from jaxllm.data.loader import build_update
+from jaxllm.data.mixture import Mixture, Part
 from jaxllm.data.packing import MAX_SHAPES, choose_shapes
 from jaxllm.data.rows import lay_out
 from tests.support import sequence
+
+
+def training_order(corpus, *args):
+    return Mixture([Part(corpus)]).training_order(*args)
 
 
 def corpus_of(folder, sequences):
@@ -42,7 +48,7 @@ def shapes_for(corpus, updates, replicas, row_tokens, multiple=8):
 def predictions(row):
     """Each target with the tokens that its source sees, read back from the mask alone."""
     forest, index = row.forest, np.arange(len(row.tokens))
-    for source, token, weight, _ in zip(*row.targets, strict=True):
+    for source, token, weight, *_ in zip(*row.targets, strict=True):
         if weight:
             seen = (index <= source) & (source < forest.ends)
             assert forest.positions[seen].tolist() == list(range(seen.sum()))
@@ -71,7 +77,7 @@ def test_every_target_appears_once_after_exactly_its_own_prefix(tmp_path, seed):
     shapes = shapes_for(corpus, [order[0], order[1]], replicas, int(rng.integers(8, 200)))
     assert len(shapes) <= MAX_SHAPES
     for step in range(8):  # mostly outside the sample
-        update = build_update(corpus, order[step], shapes, replicas)
+        update = build_update(order[step], shapes, replicas)
         found = Counter()
         for _, rows, *_ in update.micro_batches:
             for r in range(replicas):
@@ -89,7 +95,7 @@ def test_large_updates_are_nearly_all_real_tokens(tmp_path, replicas):
     corpus = corpus_of(tmp_path, sequences)
     order = training_order(corpus, 90 * replicas, 0, True)
     shapes = shapes_for(corpus, [order[n] for n in range(30)], replicas, 8192, multiple=128)
-    updates = [build_update(corpus, order[n], shapes, replicas) for n in range(30, 40)]
+    updates = [build_update(order[n], shapes, replicas) for n in range(30, 40)]
     computed = sum(update.capacity for update in updates)
     assert sum(update.row_tokens for update in updates) > 0.95 * computed
     assert computed < 0.6 * sum(update.tokens for update in updates)  # the stem is half the text
@@ -109,7 +115,9 @@ def test_epochs_drop_the_partial_batch_and_reshuffle(tmp_path):
     assert first != second
     assert numbers(training_order(corpus, 4, 1, True)[0]) != first[:4]
     assert numbers(training_order(corpus, 13, 0, False)[0]) == [*range(11), 0, 1]
-    assert [n for batch in evaluation_order(corpus, 4) for n in numbers(batch)] == list(range(11))
+    assert [
+        n for batch in Mixture([Part(corpus)]).evaluation_order(4) for n in numbers(batch)
+    ] == list(range(11))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -129,10 +137,14 @@ def test_pairs_stay_side_by_side_and_are_drawn_anew_each_epoch(tmp_path, seed):
     shapes = shapes_for(corpus, [order[0]], 2, 64)
     drawn = set()
     for epoch in range(80):
-        for batch in build_update(corpus, order[epoch], shapes, 2).micro_batches:
-            drawn |= {
-                pair for row in batch.sequences for pair in zip(row[::2], row[1::2], strict=True)
-            }
+        drawn |= {example.sequences for example in order[epoch]}
+        laid = [
+            (good.digest, bad.digest)
+            for batch in build_update(order[epoch], shapes, 2, epoch).micro_batches
+            for row in batch.sequences
+            for good, bad in itertools.batched(row, 2)
+        ]
+        assert sorted(laid) == sorted(tuple(s.digest for s in e.read()) for e in order[epoch])
     assert drawn == {
         (5 * n + good, 5 * n + bad) for n in range(12) for good in (0, 1) for bad in (2, 3, 4)
     }

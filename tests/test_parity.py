@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxllm.job import Job
-from tests.support import TRAINING, column
+from tests.support import REFERENCE, TRAINING, column
 
 
 def check(work, name, changes=None, devices=1):
@@ -12,11 +12,17 @@ def check(work, name, changes=None, devices=1):
     chosen = expected["settings"] | {"data.eval": work.data(work.rows[18:28])}
     for role in expected.keys() & {"model", "teacher"}:
         chosen[f"{role}.path"] = work.model(expected[role])
+    if "adapter" in expected:
+        chosen["model.adapter"] = REFERENCE / expected["adapter"]
     updates = work.train(chosen | (changes or {}), devices)
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose(column(updates, key), expected[key], rtol=1e-4)
     for key in expected.keys() & {"eval_loss", "eval_preference_loss"}:  # the second is TRL's
         np.testing.assert_allclose(work.lines()[-1][key], expected[key], rtol=1e-4)
+    for line, exits in zip(updates, expected.get("exits", ()), strict=False):
+        assert {key: x for key, x in line.items() if "exit" in key} == pytest.approx(exits, 1e-4)
+    for layer, loss in enumerate(expected.get("eval_exits", ())):
+        assert work.lines()[-1][f"eval_loss_exit_{layer}"] == pytest.approx(loss, 1e-4)
     return updates
 
 
@@ -28,6 +34,24 @@ def test_three_updates_match_pytorch(work, recipe, name):
     work.recipe = recipe
     for line in check(work, name):
         assert line["computed_tokens"] * (1 - line["padding"]) < 0.9 * line["tokens"]  # shared
+
+
+@pytest.mark.parametrize("name", TRAINING["layerskip"])
+def test_layerskip_matches_pytorch_through_a_whole_rotation(work, name):
+    work.recipe = "layerskip"
+    check(work, name, {"train.row_tokens": 512})
+
+
+def test_two_loss_terms_from_a_pickle_match_pytorch(work):
+    work.recipe, expected = "sft", TRAINING["two_terms"]
+    data = {"train": REFERENCE / "merit.pt", "template": "none", "max_length": 72}
+    data |= {"terms": "pairs=0.7, text=0.3"}
+    chosen = TRAINING["sft"]["qwen3"]["settings"] | {f"data.{key}": x for key, x in data.items()}
+    updates = work.train(chosen | {"train.row_tokens": 256}, devices=2)
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(column(updates, key), expected[key], rtol=1e-4)
+    terms = updates[0]["loss_pairs"], updates[0]["loss_text"]
+    np.testing.assert_allclose(terms, expected["terms"], rtol=1e-4)
 
 
 @pytest.mark.parametrize("recompute", ["mlp", "matmuls", "all"])
@@ -64,7 +88,14 @@ def test_any_mesh_equals_one_device(work, name, data, fsdp, tensor):
 
 @pytest.mark.parametrize(
     ("recipe", "name", "frozen"),
-    [("dpo", "smoothed", "cache"), ("dpo", "sigmoid", "inline"), ("sft", "olmo_original", None)],
+    [
+        ("dpo", "smoothed", "cache"),
+        ("dpo", "sigmoid", "inline"),
+        ("sft", "olmo_original", None),
+        ("dpo", "qlora", "inline"),
+        ("distill", "qlora", "cache"),
+        ("layerskip", "exponential", None),
+    ],
 )
 def test_every_objective_takes_a_mesh(work, recipe, name, frozen):
     work.recipe = recipe

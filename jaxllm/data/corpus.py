@@ -97,14 +97,12 @@ def make_chunk(
         (
             start,
             len(row),
-            np.count_nonzero(is_target),
+            np.count_nonzero(sequence.is_target),
             lengths,
             [xxhash.xxh3_64_intdigest(row[:length]) for length in lengths],
-            xxhash.xxh3_128_digest(row.tobytes() + is_target.tobytes()),
+            sequence.digest,
         )
-        for start, row, (_, is_target), lengths in zip(
-            starts, ids, flat, stems.tolist(), strict=False
-        )
+        for start, row, sequence, lengths in zip(starts, ids, flat, stems.tolist(), strict=False)
     ]
     return Chunk(
         np.concatenate([np.empty(0, "<u4"), *ids]),
@@ -213,7 +211,8 @@ class Corpus:
                 if end > depth:
                     pieces[depth, digest] = end - depth
                     depth = end
-            pieces[number] = length - 1 - depth
+            pieces[self, number] = length - 1 - depth
             inputs += length - 1
             targets.append(count)
-        return Example(numbers, inputs, sum(targets), targets[0], pieces)
+        tokens = inputs + len(numbers)
+        return Example(self, numbers, tokens, inputs, sum(targets), targets[0], pieces)

@@ -1,8 +1,9 @@
 """From records to examples: rendering, tokenising, and the length limit."""
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxllm.data.formats import Patterns, read_record, row_filter
 from jaxllm.data.readers import Record
 from jaxllm.data.rows import common_prefix
 from jaxllm.data.tokens import Text, Tokens
+from jaxllm.data.windows import Documents
 from jaxllm.errors import UserError
 
 _TEXT = "raw text"
@@ -28,6 +30,8 @@ class Rules(NamedTuple):
     raw: bool = False  # join the turns without the chat template
     on_prompt: bool = False  # make every token a target
     pairs: bool = False  # keep the bad answers, and insist on them
+    join: bool = False  # a source of raw text is one stream, which is cut into windows
+    part: str = ""  # of a pickle, each of whose records must stay one example
 
 
 class _Rendered(NamedTuple):
@@ -35,6 +39,14 @@ class _Rendered(NamedTuple):
     good: list[Text]
     bad: list[Text]
     notes: set[str]
+
+
+def starts_with_text(records: Iterable[Record], rules: Rules) -> bool:
+    """Whether the first record that passes the filter is raw text."""
+    passing = (row_filter(rules.filter)(record.fields, set()) for record in records)
+    with contextlib.suppress(UserError, StopIteration):  # the encoder reports these, with a place
+        return isinstance(read_record(next(filter(None, passing)), rules.patterns, rules.raw), str)
+    return False
 
 
 class Encoder:
@@ -85,6 +97,9 @@ class Encoder:
         """Windows overlap by one token, so that every token but the first is a target once."""
         limit, ids = self.rules.max_length, document.ids
         windows = [ids[start : start + limit] for start in range(0, len(ids) - 1, limit - 1)]
+        if len(windows) > 1 and self.rules.part:
+            notes.add(f"cut to data.max_length={limit}")
+            del windows[1:]
         if len(windows) > 1:
             notes.add(f"split into windows of data.max_length={limit}")
         return [Item([TokenSequence(window, np.arange(len(window)) > 0)]) for window in windows]
@@ -110,6 +125,9 @@ class Encoder:
         # The prompt's end may merge with one answer's start and not with another's. All answers
         # then start at the earliest such token, so that they share one prompt.
         first = min(starts + [common_prefix(sequences[0].ids, s.ids) for s in sequences[1:]])
+        if self.rules.part and first >= self.rules.max_length:
+            notes.add("with a prompt that fills data.max_length, and whose second half is learned")
+            first = self.rules.max_length - self.rules.max_length // 2
         first = 1 if self.rules.on_prompt else max(first, 1)
         cut = [self._cut(sequence, first, notes) for sequence in sequences]
         better, worse = (list(filter(None, side)) for side in (cut[:good], cut[good:]))
@@ -122,8 +140,9 @@ class Encoder:
             notes.add("with some answers dropped, as empty or as both good and bad")
         return Item(better, worse)
 
-    def encode(self, records: Sequence[Record]) -> Chunk:
-        counts: Counter[str] = Counter()
+    def _render_all(
+        self, records: Sequence[Record], counts: Counter[str]
+    ) -> list[tuple[Record, _Rendered]]:
         rendered = []
         for record in records:
             try:
@@ -133,7 +152,7 @@ class Encoder:
                     continue
                 for text, _ in result.good + result.bad:
                     text.encode()
-                rendered.append(result)
+                rendered.append((record, result))
             except UserError as error:
                 raise UserError(f"{record.place}: {error}") from None
             except UnicodeEncodeError:
@@ -142,7 +161,28 @@ class Encoder:
                 ) from None
             except RecursionError:
                 raise UserError(f"{record.place}: nested too deeply.") from None
+        return rendered
 
+    def documents(self, records: Sequence[Record]) -> Documents:
+        """For a stream of raw text."""
+        counts: Counter[str] = Counter()
+        rendered = self._render_all(records, counts)
+        for record, result in rendered:
+            counts.update(result.notes)
+            if result.shape != _TEXT:
+                raise UserError(
+                    f"{record.place}: a chat among raw text cannot be joined with it. Make the "
+                    "chats a source of their own, or set data.join=false."
+                )
+        ids = [x.ids for x in self._tokens.encode([result.good[0] for _, result in rendered])]
+        starts = np.cumsum([0, *map(len, ids)])[:-1]
+        opens = np.array([record.opens for record, _ in rendered], bool)
+        joined = np.concatenate([np.empty(0, np.uint32), *ids])
+        return Documents(joined, starts[opens], len(records), counts)
+
+    def encode(self, records: Sequence[Record]) -> Chunk:
+        counts: Counter[str] = Counter()
+        rendered = [result for _, result in self._render_all(records, counts)]
         encoded = iter(self._tokens.encode([text for r in rendered for text in r.good + r.bad]))
         items, stops = [], set()
         for shape, good, bad, notes in rendered:

@@ -11,18 +11,21 @@ from rich.text import Text
 from jaxllm.data.corpus import Corpus
 from jaxllm.data.packing import Example
 from jaxllm.data.rows import common_prefix, trie_order
+from jaxllm.data.windows import Windows
 
 _BINS, _BAR = 10, 40
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could drive the terminal
 
 
-def example(corpus: Corpus, number: int, seed: int, tokenizer: Any) -> Text:
+def example(corpus: Corpus | Windows, number: int, seed: int, tokenizer: Any) -> Text:
     """The first epoch's sequences. Targets are in colour, and between ⟦ and ⟧."""
     shown = Text()
-    sequences = corpus.example(number, seed).sequences
-    for side, sequence in zip((", chosen", ", rejected"), sequences, strict=False):
-        ids, is_target = corpus.sequence(sequence)
-        title = f"Example {number}{side if len(sequences) > 1 else ''}"
+    sequences = corpus.example(number, seed).read()
+    sides = [", chosen", ", rejected"] if len(sequences) > 1 else [""]
+    if isinstance(corpus, Windows):
+        sides = [f", document {n + 1}" for n in range(len(sequences))]
+    for side, (ids, is_target) in zip(sides, sequences, strict=True):
+        title = f"Example {number}{side}"
         shown.append(f"{title}: {len(ids)} tokens, {is_target.sum()} targets\n", "bold")
         borders = [0, *(np.flatnonzero(np.diff(is_target)) + 1), len(ids)]
         for start, stop in itertools.pairwise(borders):
@@ -52,10 +55,10 @@ def _example_keys(corpus: Corpus) -> np.ndarray:
     return np.add.reduceat(halves, corpus.items["first"])
 
 
-def _savings(corpus: Corpus, updates: Sequence[Sequence[Example]]) -> str:
+def savings(updates: Sequence[Sequence[Example]]) -> str:
     padded = unpadded = packed = 0
     for update in updates:
-        inputs = [corpus.sequence(n).ids[:-1] for example in update for n in example.sequences]
+        inputs = [sequence.ids[:-1] for example in update for sequence in example.read()]
         lengths = [len(ids) + 1 for ids in inputs]
         padded, unpadded = padded + len(lengths) * max(lengths), unpadded + sum(lengths)
         neighbours = itertools.pairwise(inputs[i] for i in trie_order(inputs))
@@ -66,24 +69,26 @@ def _savings(corpus: Corpus, updates: Sequence[Sequence[Example]]) -> str:
     )
 
 
-def report(
-    corpus: Corpus, held_out: Corpus | None, updates: Sequence[Sequence[Example]]
-) -> Iterator[str]:
+def report(corpus: Corpus | Windows, held_out: Sequence[Corpus | Windows]) -> Iterator[str]:
     summary = corpus.summary
     yield "Format: " + ", ".join(f"{name} ({n:,} rows)" for name, n in summary["shapes"].items())
-    targets = int(corpus.sequences["targets"].sum(dtype=np.int64))
-    yield f"{len(corpus):,} examples, {summary['tokens']:,} tokens, {targets:,} targets"
+    if isinstance(corpus, Windows):
+        yield f"{len(corpus):,} windows, {summary['tokens']:,} tokens"
+    else:
+        targets = int(corpus.sequences["targets"].sum(dtype=np.int64))
+        yield f"{len(corpus):,} examples, {summary['tokens']:,} tokens, {targets:,} targets"
     yield from (f"  {count:,} {note}" for note, count in summary["notes"].items())
     if not summary["notes"]:
         yield "  nothing dropped or cut"
+    if isinstance(corpus, Windows):
+        return
     yield from _histogram(corpus.sequences["length"])
     keys = _example_keys(corpus)
     yield f"Duplicates: {len(keys) - len(np.unique(keys)):,} examples repeat an earlier one"
-    if held_out:
-        same = np.isin(_example_keys(held_out), keys).sum()
-        prompts = np.isin(held_out.items["prompt"], corpus.items["prompt"]).sum()
+    for other in (other for other in held_out if isinstance(other, Corpus)):
+        same = np.isin(_example_keys(other), keys).sum()
+        prompts = np.isin(other.items["prompt"], corpus.items["prompt"]).sum()
         yield (
-            f"Overlap: {same:,} of the {len(held_out):,} held-out examples are in the training "
+            f"Overlap: {same:,} of the {len(other):,} held-out examples are in the training "
             f"data, and {prompts:,} have a prompt that is"
         )
-    yield _savings(corpus, updates)

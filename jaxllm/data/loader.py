@@ -1,5 +1,7 @@
-"""Serves updates: which examples each one holds, and their packed rows."""
+"""Serves updates as packed rows."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,12 +9,11 @@ import grain
 import jax
 import numpy as np
 
-from jaxllm.batch import Row, Shape, Totals
-from jaxllm.data.corpus import Corpus
-from jaxllm.data.packing import Example, pack
+from jaxllm.batch import Row, Shape, TokenSequence, Totals
+from jaxllm.data.packing import Deal, Example, pack
 from jaxllm.data.rows import lay_out
 
-_EVALUATION_BATCH = 512  # examples packed together; it does not change the result
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class MicroBatch(NamedTuple):
@@ -20,14 +21,15 @@ class MicroBatch(NamedTuple):
 
     shape: Shape
     rows: Row
-    sequences: list[list[int]]  # for each row, the corpus's number of each group
+    sequences: list[list[TokenSequence]]  # of each row, by group
     observed: Any = None  # the frozen model's results, if they come from its cache
 
 
 class Update(NamedTuple):
     micro_batches: list[MicroBatch]
     totals: Totals
-    tokens: int  # the sequences' summed lengths, however they are packed
+    examples: Counter[int]  # by source
+    tokens: Counter[int]  # by source, however they are packed
     row_tokens: int  # tokens in the rows, after sharing and without padding
     attended: int  # pairs of a query and a key, for counting operations
 
@@ -36,69 +38,63 @@ class Update(NamedTuple):
         return sum(batch.rows.tokens.size for batch in self.micro_batches)
 
 
-def training_order(corpus: Corpus, batch_size: int, seed: int, shuffle: bool) -> grain.MapDataset:
-    """The examples of update 1, 2, ..., without end: a function of the seed and nothing else.
-
-    Each epoch drops its last, partial batch.
-    """
-    size = len(corpus)
-    numbers = grain.MapDataset.range(size)
-    stream = (numbers.shuffle(seed) if shuffle else numbers).repeat()
-    per_epoch = size // batch_size
-
-    def examples(step: int) -> list[Example]:
-        # A corpus smaller than one batch has no whole epoch, and simply repeats.
-        epoch, batch = divmod(step, per_epoch) if per_epoch else (0, step)
-        start = epoch * size + batch * batch_size
-        return [
-            corpus.example(stream[i], seed, i // size) for i in range(start, start + batch_size)
-        ]
-
-    return grain.MapDataset.range(2**40).map(examples)
-
-
-def evaluation_order(corpus: Corpus, batch_size: int = _EVALUATION_BATCH) -> grain.MapDataset:
-    """Every example once, in batches, and always with the same answers."""
-    return grain.MapDataset.range(0, len(corpus), batch_size).map(
-        lambda start: [corpus.example(i) for i in range(len(corpus))[start : start + batch_size]]
-    )
-
-
 def totals_of(examples: Iterable[Example]) -> Totals:
-    sums: Any = np.sum(
-        [(1, example.targets, example.first_targets) for example in examples], axis=0
-    )
-    return Totals(*sums.tolist())
+    counts: Any = np.array([(e.term, e.targets, e.first_targets) for e in examples])
+    terms, targets, first_targets = counts.T
+    by_term: Any = np.bincount(terms, targets)
+    return Totals(len(counts), targets.sum().item(), first_targets.sum().item(), by_term)  # type: ignore[arg-type]
+
+
+def deal(
+    examples: Sequence[Example], shapes: Sequence[Shape], replicas: int, step: int
+) -> list[Deal]:
+    """Decides each replica's rows, from the index alone.
+
+    Packing favours the first rows with the longest examples, so the rows rotate from update to
+    update. The golden ratio falls in step with no mixture's period, so every host sees its shares.
+    """
+    paths = shapes[-1].paths
+    pieces = [
+        e.corpus.joined(part)._replace(number=e.number, source=e.source, term=e.term)
+        if len(e.sequences) > paths
+        else e
+        for e in examples
+        for part in itertools.batched(e.sequences, paths)
+    ]
+    turn = int(step * _GOLDEN % 1 * replicas)
+    return [d._replace(rows=d.rows[turn:] + d.rows[:turn]) for d in pack(pieces, shapes, replicas)]
 
 
 def build_update(
-    corpus: Corpus, examples: Sequence[Example], shapes: Sequence[Shape], replicas: int
+    examples: Sequence[Example], shapes: Sequence[Shape], replicas: int, step: int = 0
 ) -> Update:
     micro_batches = []
     row_tokens = attended = 0
-    for shape, members, _ in pack(examples, shapes, replicas):
-        numbers = [[n for example in row for n in example.sequences] for row in members]
-        rows = [lay_out(list(map(corpus.sequence, row)), shape) for row in numbers]
+    for shape, members, _ in deal(examples, shapes, replicas, step):
+        sequences = [[s for example in row for s in example.read()] for row in members]
+        labels = [[(e.number, e.term) for e in row for _ in e.sequences] for row in members]
+        rows = list(map(lay_out, sequences, itertools.repeat(shape), labels))
         for row in rows:
             used = int(row.targets.sources.max()) + 1 if row.targets.weights[0] else 0
             row_tokens += used
             attended += int(row.forest.positions[:used].sum(dtype=np.int64)) + used
         stacked = jax.tree.map(lambda *parts: np.stack(parts), *rows)
-        micro_batches.append(MicroBatch(shape, stacked, numbers))
-    tokens = sum(example.length + len(example.sequences) for example in examples)
-    return Update(micro_batches, totals_of(examples), tokens, row_tokens, attended)
+        micro_batches.append(MicroBatch(shape, stacked, sequences))
+    tokens: Counter[int] = Counter()
+    for example in examples:
+        tokens[example.source] += example.tokens
+    counts = Counter(example.source for example in examples)
+    return Update(micro_batches, totals_of(examples), counts, tokens, row_tokens, attended)
 
 
 def prefetch(
-    corpus: Corpus,
     order: grain.MapDataset,
     shapes: Sequence[Shape],
     replicas: int,
-    finish: Callable[[Corpus, Update], Update] | None = None,
+    finish: Callable[[Update], Update] | None = None,
+    span: slice = slice(None),
 ) -> Iterator[Update]:
-    """Packs the updates of `order`, and passes them through `finish`, on a background thread."""
-    updates = order.map(lambda examples: build_update(corpus, examples, shapes, replicas))
-    if finish:
-        updates = updates.map(lambda update: finish(corpus, update))
+    """Packs a span of the updates, and passes them through `finish`, on a background thread."""
+    updates = order.map_with_index(lambda n, batch: build_update(batch, shapes, replicas, n))[span]
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-    return iter(updates.to_iter_dataset(options))
+    return iter((updates.map(finish) if finish else updates).to_iter_dataset(options))

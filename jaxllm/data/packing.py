@@ -5,9 +5,9 @@ import heapq
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxllm.batch import Shape, round_up
+from jaxllm.batch import Shape, TokenSequence, round_up
 
 MAX_SHAPES = 4
 _UNLIMITED = sys.maxsize
@@ -18,13 +18,21 @@ _SHARING_WORTH = 0.02  # share of tokens that prefix sharing must save to repay 
 class Example(NamedTuple):
     """Sequences that must lie in one row, and the room that they take."""
 
-    sequences: tuple[int, ...]  # numbers in the corpus
+    corpus: Any  # it has `sequence(key)` and `joined(keys)`
+    sequences: tuple[Any, ...]  # keys in the corpus
+    tokens: int  # as the metrics count them
     length: int  # input tokens, with nothing shared
     targets: int
     first_targets: int  # of the first sequence, which in a pair is the chosen one
     # The lengths of the pieces that make up the sequences. Equal keys mean equal tokens after an
     # equal prefix, so a row holds each key once.
     pieces: dict[Hashable, int]
+    number: int = 0  # in its update
+    source: int = 0  # in a mixture
+    term: int = 0  # of the loss
+
+    def read(self) -> list[TokenSequence]:
+        return list(map(self.corpus.sequence, self.sequences))
 
 
 @dataclass
@@ -122,6 +130,7 @@ def choose_shapes(
     row_tokens: int,
     multiple: int,
     head_chunk: int,
+    may_share: bool = True,
 ) -> list[Shape]:
     """Picks the few shapes that waste the least on a run of `steps` updates like `updates`.
 
@@ -133,6 +142,7 @@ def choose_shapes(
         row_tokens: The most tokens that a row should hold.
         multiple: Row lengths are multiples of this.
         head_chunk: Target capacities are multiples of this.
+        may_share: Whether sequences may share a prefix.
     """
     limit = max(row_tokens // multiple * multiple, round_up(largest.tokens, multiple))
 
@@ -140,7 +150,8 @@ def choose_shapes(
         roomy = [Shape(limit, gathered, _UNLIMITED, _UNLIMITED)]
         return [batch.used for update in updates for batch in pack(update, roomy, replicas)]
 
-    shared, plain = needs(_UNLIMITED), needs(0)
+    plain = needs(0)
+    shared = needs(_UNLIMITED) if may_share else plain
     share = sum(n.tokens for n in shared) < (1 - _SHARING_WORTH) * sum(n.tokens for n in plain)
     needed = shared if share else plain
     needed[needed.index(max(needed))] = Shape(*map(max, max(needed), largest))
@@ -155,6 +166,6 @@ def choose_shapes(
         )
         # Updates outside the sample need slack, which is cheap in these three capacities.
         gathered = round_up(max(1.05 * gathered, size), multiple) if share else 0
-        targets = round_up(1.1 * targets, head_chunk)
+        targets = round_up(min(1.1 * targets, gathered or size), head_chunk)
         shapes.append(Shape(size, gathered, round_up(paths, 8), targets))
     return shapes

@@ -20,17 +20,22 @@ def trie_order(sequences: Sequence[Int[np.ndarray, " length"]]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())
 
 
-def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
-    """Builds a row of NumPy arrays. A sequence's last token predicts nothing, so is left out."""
+def lay_out(
+    sequences: Sequence[TokenSequence], shape: Shape, tags: Sequence[tuple[int, int]] = ()
+) -> Row:
+    """Builds a row of NumPy arrays. A sequence's last token predicts nothing, so is left out.
+
+    `tags` gives each sequence its example's number and its loss term.
+    """
 
     def zeros(size: int, dtype: type = np.int32) -> Any:
         return np.zeros(size, dtype)
 
-    tokens, positions = zeros(shape.tokens), zeros(shape.tokens)
+    tokens, positions, owners = (zeros(shape.tokens) for _ in range(3))
     ends: Any = np.arange(1, shape.tokens + 1, dtype=np.int32)  # padding sees itself alone
     path_lengths = zeros(shape.paths)
     path_tokens = zeros(shape.gathered) if shape.gathered else None
-    sources, labels, groups = (zeros(shape.targets) for _ in range(3))
+    sources, labels, groups, terms = (zeros(shape.targets) for _ in range(4))
     weights = zeros(shape.targets, dtype=np.float32)
 
     inputs = [sequence.ids[:-1] for sequence in sequences]
@@ -54,7 +59,8 @@ def lay_out(sequences: Sequence[TokenSequence], shape: Shape) -> Row:
         slots = slice(predicted, predicted + len(predicting))
         sources[slots], labels[slots] = path[predicting], all_ids[predicting + 1]
         weights[slots], groups[slots] = 1, group
+        owners[new], terms[slots] = tags[group] if tags else (0, 0)
         predicted = slots.stop
 
     forest = Forest(positions, ends, path_lengths, path_tokens)
-    return Row(tokens, forest, Targets(sources, labels, weights, groups))
+    return Row(tokens, forest, Targets(sources, labels, weights, groups, terms), owners)

@@ -1,14 +1,30 @@
 """What a Hugging Face config says about the decoder. A family is one function."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig
 
 from jaxllm.errors import UserError
+from jaxllm.model.nf4 import Nf4
 from jaxllm.model.rope import Rope, make_rope
+from jaxllm.model.weights import Weight
+
+type Axis = tuple[str, int]  # a logical axis and its size
+
+
+class Lora(NamedTuple):
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # such as q_proj; sorted
+    dropout: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 @dataclass(frozen=True)
@@ -28,25 +44,62 @@ class Architecture:
     plain_norm: bool = False  # LayerNorm without parameters, in place of RMSNorm
     head_norm: bool = False  # RMSNorm on each query and key head
     clip: float | None = None  # bound on queries, keys and values
+    nf4: Nf4 | None = None  # of all projections
+    lora: Lora | None = None
+
+    @property
+    def plain(self) -> "Architecture":
+        return dataclasses.replace(self, nf4=None, lora=None)
+
+    def learns(self, weight: Weight) -> bool:
+        return weight.in_adapter or not self.lora
+
+    @property
+    def config_fields(self) -> dict[str, Any]:
+        """Those that config.json decides. Run folders hold a digest of them."""
+        return {k: v for k, v in dataclasses.asdict(self).items() if k not in ("nf4", "lora")}
+
+    @property
+    def projections(self) -> dict[str, tuple[Axis, Axis]]:
+        """The outputs and the inputs of a layer's matrices, by Hugging Face's module names."""
+        width, mlp = ("width", self.width), ("mlp", self.mlp_width)
+        queries, keys = (("heads", n * self.head_size) for n in (self.heads, self.kv_heads))
+        return {
+            "self_attn.q_proj": (queries, width),
+            "self_attn.k_proj": (keys, width),
+            "self_attn.v_proj": (keys, width),
+            "self_attn.o_proj": (width, queries),
+            "mlp.gate_proj": (mlp, width),
+            "mlp.up_proj": (mlp, width),
+            "mlp.down_proj": (width, mlp),
+        }
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The projections' shapes, by the last part of their names."""
+        return {name.split(".")[-1]: (o[1], i[1]) for name, (o, i) in self.projections.items()}
 
     @property
     def layer_parameters(self) -> int:
         """Elements in one layer's matrices."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.width * (attention + 3 * self.mlp_width)
+        return sum(rows * columns for rows, columns in self.matrices.values())
 
-    @property
-    def parameters(self) -> int:
-        tables = (1 if self.tied else 2) * self.vocabulary * self.width
-        return self.layers * self.layer_parameters + tables
+    def flops(self, tokens: int, attended: int, targets: int, training: bool) -> int:
+        """A product's backward pass takes one more product, or two if its matrix learns."""
+        lora = self.lora
+        adapters = lora.rank * sum(sum(self.matrices[name]) for name in lora.targets) if lora else 0
+        base = self.layers * tokens * self.layer_parameters + targets * self.vocabulary * self.width
+        rest = self.layers * (tokens * adapters + 2 * attended * self.heads * self.head_size)
+        return 2 * ((2 if lora else 3) * base + 3 * rest if training else base + rest)
 
-    def forward_flops(self, tokens: int, attended: int, targets: int) -> int:
-        layer = tokens * self.layer_parameters + 2 * attended * self.heads * self.head_size
-        return 2 * (self.layers * layer + targets * self.vocabulary * self.width)
-
-    def split_dimensions(self, owner: str) -> dict[str, tuple[str, int]]:
+    def split_dimensions(self, owner: str) -> dict[str, Axis]:
         """The sizes that a mesh has to divide, with their logical axes."""
-        return {
+        halves = {
+            f"the {owner}'s {name} inputs, at two NF4 codes a byte": (axis, size // 2)
+            for name, (_, (axis, size)) in self.projections.items()
+            if self.nf4
+        }
+        return halves | {
             f"the {owner}'s width": ("width", self.width),
             f"the {owner}'s attention heads": ("heads", self.heads),
             f"the {owner}'s key/value heads": ("heads", self.kv_heads),
@@ -110,8 +163,6 @@ def resolve(raw: Mapping[str, Any]) -> Any:
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     config = resolve(raw)
-    if raw.get("quantization_config"):
-        raise UserError("Quantised checkpoints are not supported; use the 16-bit original.")
     if config.hidden_act != "silu":
         raise UserError(f"The activation {config.hidden_act!r} is not supported; only silu is.")
     if config.attention_dropout:

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxllm.batch import Forest, Row
+from jaxllm.batch import Row
 from jaxllm.model.architecture import Architecture
+from jaxllm.model.linear import Linear, named
 from jaxllm.model.rope import rotate
-from jaxllm.model.weights import Maker, fsdp_axis, parameter
+from jaxllm.model.weights import Maker, Weight, fsdp_axis, named_values, parameter
+from jaxllm.ops import noise
 from jaxllm.ops.attention import Attend, Attention
 from jaxllm.ops.attention_cudnn import KERNEL_PRIMITIVE
 from jaxllm.ops.head import Head
-from jaxllm.ops.matmul import matmul, whole
+from jaxllm.ops.matmul import whole
 from jaxllm.ops.visibility import ATTENTION_RESULTS
 from jaxllm.parallel import collectives
 from jaxllm.parallel.mesh import FSDP
@@ -42,21 +43,24 @@ class Execution(NamedTuple):
     head_chunk: int
 
 
+class Route(NamedTuple):
+    """Which layers each token passes over, and after which of them its state is wanted."""
+
+    skipped: Bool[Array, "L T"] | None
+    slots: Int[Array, " L"]  # each layer's output goes to this slot, and the last to arrive stays
+    exits: int  # the number of slots
+
+
 def _keep(names: tuple[str, ...]) -> Callable[..., bool]:
-    named = jax.checkpoint_policies.save_only_these_names(*names)
+    by_name = jax.checkpoint_policies.save_only_these_names(*names)
 
     def policy(primitive: Any, *args: Any, **params: Any) -> bool:
         # cuDNN's results arise inside JAX's own derivative rule, where we cannot name them.
         if primitive.name == KERNEL_PRIMITIVE:
             return ATTENTION_RESULTS in names
-        return named(primitive, *args, **params)
+        return by_name(primitive, *args, **params)
 
     return policy
-
-
-def _named(x: Array, name: str) -> Array:
-    # Without the barrier, XLA on GPU runs a product twice: once to keep it, and once to use it.
-    return checkpoint_name(lax.optimization_barrier(x), name)
 
 
 class Norm(nnx.Module):
@@ -72,41 +76,10 @@ class Norm(nnx.Module):
         return (wide if self.scale is None else wide * self.scale[...]).astype(x.dtype)
 
 
-class Linear(nnx.Module):
-    """A projection of every layer. One that writes the width sums over the tensor group."""
-
-    def __init__(
-        self,
-        make: Maker,
-        arch: Architecture,
-        name: str,
-        outputs: tuple[str, int],
-        inputs: tuple[str, int],
-    ) -> None:
-        prefix, layers = f"model.layers.*.{name}", ("layers", arch.layers)
-        self.writes_width = outputs[0] == "width"
-        self.matrix = parameter(make, f"{prefix}.weight", layers, outputs, inputs)
-        bias_axis = ("vector", outputs[1]) if self.writes_width else outputs
-        biased = name.split(".")[-1] in arch.biased
-        self.bias = parameter(make, f"{prefix}.bias", layers, bias_axis) if biased else None
-
-    def __call__(self, x: Float[Array, "T in"], name: str = "") -> Float[Array, "T out"]:
-        """A recomputation policy can keep the product by `name`."""
-        y = matmul(x, self.matrix[...], fsdp_axis(self.matrix))
-        if name:
-            y = _named(y, name)
-        if self.writes_width:
-            y = collectives.scatter_sequence(y)
-        return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)
-
-
 class Layer(nnx.Module):
     """Holds all layers, stacked; `lax.scan` hands `__call__` one of them."""
 
     def __init__(self, make: Maker, arch: Architecture) -> None:
-        width, mlp = ("width", arch.width), ("mlp", arch.mlp_width)
-        queries = ("heads", arch.heads * arch.head_size)
-        keys = ("heads", arch.kv_heads * arch.head_size)
         linear = functools.partial(Linear, make, arch)
 
         def norm(name: str, size: int = arch.width) -> Norm:
@@ -116,24 +89,28 @@ class Layer(nnx.Module):
 
         self.head_size, self.clip = arch.head_size, arch.clip
         self.attention_norm = norm("input_layernorm")
-        self.q = linear("self_attn.q_proj", queries, width)
-        self.k = linear("self_attn.k_proj", keys, width)
-        self.v = linear("self_attn.v_proj", keys, width)
+        self.q = linear("self_attn.q_proj")
+        self.k = linear("self_attn.k_proj")
+        self.v = linear("self_attn.v_proj")
         self.q_norm = norm("self_attn.q_norm", arch.head_size) if arch.head_norm else None
         self.k_norm = norm("self_attn.k_norm", arch.head_size) if arch.head_norm else None
-        self.o = linear("self_attn.o_proj", width, queries)
+        self.o = linear("self_attn.o_proj")
         self.mlp_norm = norm("post_attention_layernorm")
-        self.gate = linear("mlp.gate_proj", mlp, width)
-        self.up = linear("mlp.up_proj", mlp, width)
-        self.down = linear("mlp.down_proj", width, mlp)
+        self.gate = linear("mlp.gate_proj")
+        self.up = linear("mlp.up_proj")
+        self.down = linear("mlp.down_proj")
 
     def __call__(
-        self, x: Float[Array, "T/tensor D"], angles: Array, attend: Attend
+        self,
+        x: Float[Array, "T/tensor D"],
+        angles: Array,
+        attend: Attend,
+        keys: UInt32[Array, " T"] | None,
     ) -> Float[Array, "T/tensor D"]:
         with jax.named_scope("attention"):
             h = collectives.gather_sequence(self.attention_norm(x))
             q, k, v = (
-                linear(h, "projections").reshape(len(h), -1, self.head_size)
+                linear(h, keys, "projections").reshape(len(h), -1, self.head_size)
                 for linear in (self.q, self.k, self.v)
             )
             if self.clip is not None:
@@ -141,11 +118,11 @@ class Layer(nnx.Module):
             if self.q_norm and self.k_norm:
                 q, k = self.q_norm(q), self.k_norm(k)
             h = attend(rotate(q, angles), rotate(k, angles), v)
-            x = _named(x + self.o(h.reshape(len(h), -1)), "projections")
+            x = named(x + self.o(h.reshape(len(h), -1), keys), "projections")
         with jax.named_scope("mlp"):
             h = collectives.gather_sequence(self.mlp_norm(x))
-            gate, up = self.gate(h, "mlp"), self.up(h, "mlp")
-            return x + self.down((jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype))
+            gate, up = self.gate(h, keys, "mlp"), self.up(h, keys, "mlp")
+            return x + self.down((jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype), keys)
 
 
 class Decoder(nnx.Module):
@@ -169,32 +146,75 @@ class Decoder(nnx.Module):
         found = jnp.where((ids == local)[:, None], table[local], 0)
         return collectives.scatter_sequence(collectives.return_rows(found.astype(dtype)))
 
-    def states(
-        self, tokens: Int[Array, " T"], forest: Forest, how: Execution
-    ) -> Float[Array, "T D"]:
-        """The final, normalised state of every token."""
+    def stack(
+        self, x: Float[Array, "T/tensor D"], row: Row, how: Execution, route: Route | None = None
+    ) -> Float[Array, "*exits T/tensor D"]:
+        """Runs the layers. Returns the last one's output, or else the route's slots."""
+        forest, turn, lora = row.forest, row.turn, self.arch.lora
         angles = self.arch.rope.angles(forest.positions)
         # A window as long as the longest sequence hides nothing.
         windows = [w if w and w < how.attention.longest else None for w in self.arch.windows]
         kinds = list(dict.fromkeys(windows))
         attends = [how.attention.over(forest, window) for window in kinds]
+        # A token's dropout follows its id and position, so sequences can still share a prefix.
+        drops = turn and lora and lora.dropout
+        keys = noise.fold(*turn, row.tokens, forest.positions) if drops else None  # type: ignore[misc]
 
         policy = _keep(RECOMPUTE[how.recompute])
 
         @functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
-        def step(x: Array, inputs: tuple[Layer, Array]) -> tuple[Array, None]:
-            layer, kind = inputs
-            return layer(x, angles, functools.partial(lax.switch, kind, attends)), None
+        def run(x: Array, layer: Layer, number: Array, kind: Array, skipped: Array | None) -> Array:
+            attend = functools.partial(lax.switch, kind, attends)
+            y = layer(x, angles, attend, None if keys is None else noise.fold(keys, number))
+            return y if skipped is None else jnp.where(skipped[:, None], x, y)
 
-        per_layer = self.layers, jnp.array([kinds.index(window) for window in windows])
-        x, _ = lax.scan(step, self.embed(tokens, how.dtype), per_layer)
+        def step(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
+            (x, exits), (slot, *arguments) = carry, inputs
+            x = run(x, *arguments)
+            return (x, route and lax.dynamic_update_index_in_dim(exits, x, slot, 0)), None
+
+        per_layer = (
+            route and route.slots,
+            self.layers,
+            jnp.arange(self.arch.layers),
+            jnp.array([kinds.index(window) for window in windows]),
+            route and jax.tree.map(collectives.own_tokens, route.skipped),
+        )
+        exits = route and jnp.zeros((route.exits, *x.shape), x.dtype)
+        (x, exits), _ = lax.scan(step, (x, exits), per_layer)
+        return x if exits is None else exits
+
+    def states(
+        self, row: Row, how: Execution, route: Route | None = None
+    ) -> Float[Array, "*exits T D"]:
+        """The normalised state of every token, ready for the head."""
+        x = self.stack(self.embed(row.tokens, how.dtype), row, how, route)
         return collectives.gather_sequence(self.norm(x))
 
     def head_matrix(self, dtype: jnp.dtype) -> Float[Array, "V D"]:
         table = self.embedding if self.output is None else self.output
         return whole(table[...], fsdp_axis(table), dtype)
 
-    def __call__(self, row: Row, how: Execution) -> Head:
-        hidden = self.states(row.tokens, row.forest, how)[row.targets.sources]
-        used = jnp.count_nonzero(row.targets.weights)
+    def head(self, hidden: Float[Array, "N D"], used: Int[Array, ""], how: Execution) -> Head:
         return Head(hidden, self.head_matrix(how.dtype), used, how.head_chunk)
+
+    def __call__(self, row: Row, how: Execution) -> Head:
+        return self.head(self.states(row, how)[row.targets.sources], row.targets.used, how)
+
+
+def weights_of(arch: Architecture) -> list[Weight]:
+    return list(named_values(Decoder(arch, lambda _: 0)))
+
+
+def trained(arch: Architecture, make: Maker) -> Decoder:
+    """The part of a model that training changes: its adapters, or else all of it."""
+    return Decoder(arch, lambda w: make(w) if arch.learns(w) else None)
+
+
+def base(arch: Architecture, make: Maker) -> Decoder:
+    """The part that `trained` leaves out."""
+    return Decoder(arch, lambda w: None if arch.learns(w) else make(w))
+
+
+def joined(first: Decoder, second: Decoder) -> Decoder:
+    return Decoder(first.arch, (named_values(first) | named_values(second)).__getitem__)

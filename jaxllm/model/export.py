@@ -1,28 +1,26 @@
-"""Writes a model as a folder that transformers 4 and 5 load."""
+"""Writes a model as a folder that transformers 4 and 5 load, or an adapter as one for PEFT."""
 
 import json
 import logging
+import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from jaxllm.errors import UserError
 from jaxllm.files import new_folder
-from jaxllm.model import hub
+from jaxllm.model import hub, peft
 from jaxllm.model.architecture import resolve
-from jaxllm.model.decoder import Decoder
 from jaxllm.model.pretrained import Pretrained
-from jaxllm.model.weights import named_values
+from jaxllm.model.tensors import FLOATS, WHOLE, Tensors
 
 log = logging.getLogger(__name__)
 
-DTYPES = {name: jnp.dtype(name) for name in ("float32", "bfloat16", "float16")}
+DTYPES = {name: jnp.dtype(name) for name in FLOATS.values()}
 SHARD_BYTES = 4 * 2**30
 
 
@@ -30,41 +28,37 @@ def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _shards(model: Decoder, dtype: np.dtype) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
-    size = 0
-    for weight, value in named_values(model).items():
-        for layer, name in enumerate(weight.tensor_names):
-            # safetensors writes an array's memory as it lies, whatever its strides.
-            tensor = np.ascontiguousarray((value[layer] if weight.stacked else value).astype(dtype))
-            if shard and size + tensor.nbytes > SHARD_BYTES:
-                yield shard
-                shard, size = {}, 0
-            shard[name], size = tensor, size + tensor.nbytes
-    yield shard
+def _write_safetensors(path: Path, tensors: Tensors, dtype: np.dtype) -> None:
+    """One tensor at a time; the library's own writer wants them all in memory."""
+    code = next(code for code, name in FLOATS.items() if name == dtype.name)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * dtype.itemsize
+        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            file.write(np.ascontiguousarray(tensor[WHOLE], dtype).view(np.uint8).data)
 
 
-def write_weights(folder: Path, model: Decoder, dtype: np.dtype) -> None:
-    contents, total = [], 0
-    for number, shard in enumerate(_shards(model, dtype)):
-        try:
-            save_file(shard, folder / str(number), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise UserError(
-                f"Cannot write the export: {error}. Make room, and run again."
-            ) from None
-        shutil.copymode(folder / "config.json", folder / str(number))  # it is created private
-        contents.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    if len(contents) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
+def write_weights(folder: Path, tensors: Tensors, dtype: np.dtype) -> None:
+    shards: list[dict[str, Any]] = [{}]
+    total = room = 0
+    for name, tensor in tensors.items():
+        size = math.prod(tensor.shape) * dtype.itemsize
+        if shards[-1] and room + size > SHARD_BYTES:
+            shards, room = [*shards, {}], 0
+        shards[-1][name], room, total = tensor, room + size, total + size
+    if len(shards) == 1:
+        return _write_safetensors(folder / "model.safetensors", tensors, dtype)
     files: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
-        (folder / str(number)).rename(folder / file)
-        files |= dict.fromkeys(names, file)
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_safetensors(folder / file, shard, dtype)
+        files |= dict.fromkeys(shard, file)
     index = {"metadata": {"total_size": total}, "weight_map": files}
     _write_json(folder / "model.safetensors.index.json", index)
 
@@ -73,7 +67,7 @@ def _config(source: Pretrained) -> dict[str, Any]:
     """The source's config, with each setting that was renamed in both its spellings."""
     rope = {k: v for k, v in resolve(source.config).rope_parameters.items() if k != "type"}
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    return source.config | {
+    return {key: x for key, x in source.config.items() if key != "quantization_config"} | {
         "tie_word_embeddings": source.arch.tied,
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
@@ -104,7 +98,7 @@ def _write_tokenizer(folder: Path, source: Path, template: str | dict[str, str] 
 def describe(folder: Path, source: Pretrained, tokenizer: Any, stops: Sequence[str]) -> None:
     """Writes all but the weights. `stops` are the tokens with which the trained answers end."""
     config = _config(source)
-    path = source.folder / "generation_config.json"
+    path = source.generation_config
     ids: dict[str, Any] = {
         key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
     }
@@ -120,16 +114,34 @@ def describe(folder: Path, source: Pretrained, tokenizer: Any, stops: Sequence[s
     generation.pop("_from_model_config", None)  # it lets transformers prefer config.json's ids
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", generation)
+    if source.arch.lora:
+        for name, contents in peft.config_files(source.base, source.arch.lora).items():
+            _write_json(folder / name, contents)
     if tokenizer:
         _write_tokenizer(folder, source.folder, tokenizer.chat_template)
 
 
-def export(folder: Path, description: Path, model: Decoder, dtype: np.dtype) -> None:
+def export(
+    folder: Path,
+    description: Path,
+    tensors: Tensors,
+    dtype: np.dtype,
+    check: Callable[[Path], None] = lambda draft: None,
+) -> None:
     """`description` is what `describe` wrote. Files added to an earlier export are kept."""
-    with new_folder(folder) as draft:
-        weights = shutil.ignore_patterns(*hub.WEIGHT_FILES)
-        for source in filter(Path.exists, (folder, description)):
-            shutil.copytree(source, draft, ignore=weights, dirs_exist_ok=True)
-        types = {"dtype": dtype.name, "torch_dtype": dtype.name}
-        _write_json(draft / "config.json", hub.read_json(draft / "config.json") | types)
-        write_weights(draft, model, dtype)
+    try:
+        with new_folder(folder) as draft:
+            weights = shutil.ignore_patterns(*hub.WEIGHT_FILES, peft.WEIGHTS)
+            for source in filter(Path.exists, (folder, description)):
+                shutil.copytree(source, draft, ignore=weights, dirs_exist_ok=True)
+            if (description / peft.CONFIG).exists():
+                (draft / "config.json").unlink()  # transformers would look for a whole model
+                named = {peft.PREFIX + name: tensor for name, tensor in tensors.items()}
+                _write_safetensors(draft / peft.WEIGHTS, named, dtype)
+            else:
+                types = {"dtype": dtype.name, "torch_dtype": dtype.name}
+                _write_json(draft / "config.json", hub.read_json(draft / "config.json") | types)
+                write_weights(draft, tensors, dtype)
+            check(draft)
+    except OSError as error:
+        raise UserError(f"Cannot write the export: {error}. Make room, and run again.") from None

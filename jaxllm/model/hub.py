@@ -21,7 +21,8 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_base.json")
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *ADAPTER_FILES)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import yaml
 
+from jaxllm import torch_files
 from jaxllm.errors import UserError
-from jaxllm.model import torch_files
 from jaxllm.model.architecture import Architecture
 
 # What we support, and what OLMo assumes if config.yaml is silent.
@@ -71,6 +71,8 @@ def renamed(tensors: Mapping[str, np.ndarray], arch: Architecture) -> dict[str, 
         "transformer.wte.weight": "model.embed_tokens.weight",
         "transformer.ff_out.weight": "lm_head.weight",
     }
+    if not isinstance(tensors, Mapping):
+        raise UserError("The OLMo checkpoint is damaged, or not from PyTorch 1.6 or later.")
     result = {}
     for stored, tensor in tensors.items():
         name = stored.replace("_fsdp_wrapped_module.", "")

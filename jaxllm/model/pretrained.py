@@ -1,137 +1,218 @@
-"""The weights that a run starts from."""
+"""The weights that a run starts from: a base, perhaps in NF4, and perhaps an adapter on it."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxllm import torch_files
 from jaxllm.errors import UserError
 from jaxllm.files import digest_of, file_digest
-from jaxllm.model import hub, olmo, tensors, torch_files
-from jaxllm.model.architecture import read_architecture, resolve
-from jaxllm.model.decoder import Decoder
-from jaxllm.model.weights import random_weights
+from jaxllm.model import bnb, hub, lora, olmo, peft, tensors
+from jaxllm.model.architecture import Architecture, Lora, read_architecture, resolve
+from jaxllm.model.decoder import weights_of
+from jaxllm.model.nf4 import Nf4
+from jaxllm.model.overrides import overridden
+from jaxllm.model.tensors import WHOLE, Coded, Index, Lazy, Tensors
+from jaxllm.model.weights import Maker, Weight, random_values, random_weights
 
 log = logging.getLogger(__name__)
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Moments(NamedTuple):
-    """Adam's state, from an earlier training."""
-
-    first: Decoder
-    second: Decoder
-    applied: int
-
-
-def _rope_override(rope: dict[str, Any], change: Any) -> dict[str, Any]:
-    """A new type of scaling starts without the old one's parameters."""
-    if not isinstance(change, dict | None):
-        raise UserError("model.overrides: RoPE scaling must be an object, or null.")
-    change = dict(change or {"rope_type": "default"})
-    kind = change.pop("type", None) or change.get("rope_type", rope["rope_type"])
-    if kind == "default" and change.keys() - {"rope_type", "rope_theta"}:
-        raise UserError("model.overrides: the model has no RoPE scaling, so name a rope_type.")
-    kept = rope if kind == rope["rope_type"] else {"rope_theta": rope["rope_theta"]}
-    return kept | change | {"rope_type": kind}
-
-
-def _override(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """RoPE settings, in any spelling, are merged into the one that transformers prefers."""
-    if not overrides:
-        return config
-    resolved, merged = resolve(config), dict(config)
-    rope = resolved.rope_parameters
-    for key, value in overrides.items():
-        if key in ("rope_theta", "rope_parameters", "rope_scaling"):
-            rope = _rope_override(rope, {key: value} if key == "rope_theta" else value)
-            merged |= {"rope_parameters": rope, "rope_scaling": None}
-        elif hasattr(resolved, key):
-            merged[key] = value
-        else:
-            raise UserError(f"model.overrides: a {config['model_type']} config has no {key}.")
-    return merged
-
-
 class Pretrained:
     """A Hugging Face checkpoint, or one of OLMo's trainer.
 
-    The config is read at once. Weights are fetched and checked by `open_weights`.
+    The config is read at once. `attach`, `quantise`, `adapt` and `merge` then shape the model, in
+    that order. Last, `open_weights` fetches and checks the weights, and sets `tensors`.
     """
 
-    has_moments = False
+    tensors: Tensors
 
     def __init__(self, path: str, setting: str, overrides: Mapping[str, Any] = {}) -> None:
-        self._path, self._setting = path, setting
-        self.folder = folder = hub.locate(path, setting)
+        self._path, self._setting, self._overrides = path, setting, dict(overrides)
+        self.folder = folder = hub.locate(path, setting)  # of the tokenizer
+        self.address = str(folder.resolve()) if Path(path).expanduser().is_dir() else path
+        self.generation_config = folder / "generation_config.json"
         if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
             config = olmo.read_config(folder / "config.yaml")
         else:
             config = hub.read_json(folder / "config.json")
-        self.config = _override(config, overrides)
-        self.arch = read_architecture(self.config)
+        self.config = overridden(config, overrides)
+        self.arch = dataclasses.replace(read_architecture(self.config), nf4=bnb.declared(config))
+        self.adapter: peft.Adapter | None = None
+        self.moments: Callable[[], peft.Moments] | None = None
+        if self.config["model_type"] == "olmo" and (folder / "optim.pt").exists():
+            self.moments = functools.partial(olmo.read_adam, folder / "optim.pt", self.arch)
+        self._seed = 0  # of new adapters
+        self._asked_nf4 = self._merges = False
 
-    def _find_tensors(self) -> tuple[list[Path], tensors.Tensors]:
+    def _change(self, **fields: Any) -> None:
+        self.arch = dataclasses.replace(self.arch, **fields)
+
+    def attach(self, adapter: peft.Adapter) -> None:
+        """The base is quantised if it was when the adapter learned."""
+        self._change(lora=adapter.lora)
+        self.adapter, self.moments = adapter, adapter.moments
+        owner = f"The adapter {adapter.folder}"
+        wanted = [weight for weight in weights_of(self.arch) if weight.in_adapter]
+        try:
+            others = tensors.check(adapter.tensors, wanted, "it")
+        except UserError as error:
+            raise UserError(f"{owner} is not one for {self._path}: {error}") from None
+        if others or not wanted:
+            held = others[0] if others else "nothing"
+            raise UserError(f"{owner} holds {held}; only LoRA on {self._path}'s projections fits.")
+        self.quantise(adapter.base.nf4)
+        if hub.has_tokenizer(adapter.folder):
+            self.folder = adapter.folder
+        if (own := adapter.folder / self.generation_config.name).exists():
+            self.generation_config = own
+
+    def quantise(self, kind: Nf4 | None) -> None:
+        """A model that is quantised already stays as it is."""
+        if kind is None:
+            return
+        self._asked_nf4 = True
+        self._change(nf4=self.arch.nf4 or kind)
+        for name, shape in self.arch.matrices.items():
+            if math.prod(shape) % kind.block or shape[1] % 2:
+                raise UserError(
+                    f"{self._setting}: NF4 blocks of {kind.block} do not fill {name}, which is "
+                    f"{shape[0]} x {shape[1]}. Lower model.quantize_block, or do not quantise."
+                )
+
+    def adapt(self, wanted: Lora, seed: int) -> None:
+        """Prepares for training adapters: the attached ones, or else new ones."""
+        if not self.adapter:
+            self.moments = None
+        elif (given := self.adapter.lora)[:3] != wanted[:3]:
+            raise UserError(
+                f"To continue the adapter {self.adapter.folder}, set lora.rank={given.rank}, "
+                f"lora.alpha={given.alpha} and lora.targets={','.join(given.targets)}. To start "
+                "a new one on top of it, first run `python -m jaxllm.export --merge` on it."
+            )
+        self._seed = seed
+        self._change(lora=wanted)
+
+    def merge(self, original: bool = False) -> None:
+        """Makes it a plain model, of the same function unless the `original` base is asked for."""
+        if self.arch != self.arch.plain:
+            self._merges, self.moments = True, None
+            self._rounds_to = None if original or not self._asked_nf4 else self.arch.nf4
+            self.arch = self.arch.plain
+
+    @property
+    def start(self) -> Architecture:
+        """Before any training. New adapters add nothing yet, so they are left out."""
+        return self.arch if self.adapter else dataclasses.replace(self.arch, lora=None)
+
+    def _find_tensors(self) -> Tensors:
         folder = hub.locate(self._path, self._setting, weights=True)
         single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         if single.exists():
-            files = [single]
+            self._files = [single]
         elif index.exists():
-            files = sorted({folder / name for name in hub.read_json(index)["weight_map"].values()})
+            names = hub.read_json(index)["weight_map"].values()
+            self._files = sorted({folder / name for name in names})
         elif (original := folder / "model.pt").exists() and self.config["model_type"] == "olmo":
-            return [original], olmo.renamed(torch_files.load(original), self.arch)
+            self._files = [original]
+            return olmo.renamed(torch_files.load(original), self.arch)
         else:
             raise UserError(f"{self._path} has no model.safetensors, and no index of its shards.")
-        return files, {k: v for file in files for k, v in tensors.list_safetensors(file).items()}
+        stored = {k: v for file in self._files for k, v in tensors.list_safetensors(file).items()}
+        return bnb.gathered(stored, self._path)
 
-    def open_weights(self) -> None:
-        self._files, self._tensors = self._find_tensors()
-        self.has_moments = (
-            self.config["model_type"] == "olmo" and (self.folder / "optim.pt").exists()
-        )
-        embedding, output = (self._tensors.get(name) for name in (_EMBEDDING, _OUTPUT))
+    def _open_base(self) -> Tensors:
+        found = self._find_tensors()
+        embedding, output = (found.get(name) for name in (_EMBEDDING, _OUTPUT))
         both = self.arch.tied and embedding is not None and output is not None
-        if both and not np.array_equal(embedding[(slice(None),)], output[(slice(None),)]):  # type: ignore[index]
+        if both and not np.array_equal(embedding[WHOLE], output[WHOLE]):  # type: ignore[index]
             log.warning(f"{self._path} claims a tied head but has its own; it stays untied.")
-            self.arch = dataclasses.replace(self.arch, tied=False)  # as transformers does
-        others = tensors.check(self._tensors, self.arch, self._path)
+            self._change(tied=False)  # as transformers does
+        others = tensors.check(found, weights_of(self.arch.plain), self._path)
         if unused := [name for name in others if not name.endswith(("inv_freq", _OUTPUT))]:
             log.warning(f"{self._path}: the config has no use for {', '.join(unused[:3])}.")
+        return {name: tensor for name, tensor in found.items() if name not in others}
 
-    def digest(self, cache_dir: Path) -> str:
-        """Changes whenever the weights do."""
+    def open_weights(self) -> None:
+        found = dict(self._open_base())
+        self._fingerprint = peft.fingerprint(found)
+        projections = [name for name in found if name.endswith("_proj.weight")]
+        kinds = {x.kind if isinstance(x := found[name], Coded) else None for name in projections}
+        if self.arch.nf4 and kinds != {None}:
+            if len(kinds) > 1 and not self._asked_nf4:
+                log.warning(f"{self._path} is only partly quantised, so it is kept decoded.")
+                self._change(nf4=None)
+            else:
+                self._change(nf4=min(filter(None, kinds)))
+        if self.adapter:
+            known = self.adapter.base.fingerprint
+            if any(known.get(name, signs) != signs for name, signs in self._fingerprint.items()):
+                raise UserError(
+                    f"The adapter {self.adapter.folder} was trained on another base model than the "
+                    f"one at {self._path}; its own was at {self.adapter.base.path}."
+                )
+        if self._merges and (kind := self._rounds_to):
+            kind = min(filter(None, kinds), default=kind)
+            found |= {name: tensors.as_nf4(found[name], kind) for name in projections}
+        found |= self.adapter.tensors if self.adapter else lora.fresh(self.arch, self._seed)
+        merging = self._merges and self.adapter
+        self.tensors = lora.merged(found, merging.lora.scale) if merging else found
+
+    @property
+    def base(self) -> peft.Base:
+        """What an adapter on this model has to record."""
+        return peft.Base(self.address, self._overrides, self.arch.nf4, self._fingerprint)
+
+    def _base_digest(self, cache_dir: Path) -> str:
         return digest_of([file_digest(path, cache_dir) for path in self._files])
 
-    def load(self, mesh: Mesh, dtype: jnp.dtype) -> Decoder:
-        return tensors.load(self._tensors, self.arch, mesh, dtype)
+    def digest(self, cache_dir: Path) -> str:
+        """Changes whenever the starting model's weights do."""
+        adapter = self.adapter and [self.adapter.digest(cache_dir), self.adapter.lora]
+        changes = [adapter, self._rounds_to if self._merges else self.arch.nf4]
+        digest = self._base_digest(cache_dir)
+        return digest_of([digest, changes]) if any(changes) else digest
 
-    def load_moments(self, mesh: Mesh) -> Moments:
-        path = self.folder / "optim.pt"
-        *moments, applied = olmo.read_adam(path, self.arch)
-        for moment in moments:
-            tensors.check(moment, self.arch, str(path))
-        first, second = (tensors.load(m, self.arch, mesh, jnp.dtype("float32")) for m in moments)
-        return Moments(first, second, applied)
+    def loader(self, mesh: Mesh, dtype: jnp.dtype) -> Maker:
+        return tensors.loader(self.tensors, self.arch.nf4, mesh, dtype)
 
 
 class RandomWeights(Pretrained):
     """Another model's config and tokenizer, without its weights."""
 
-    def __init__(self, shape_of: Pretrained, seed: int) -> None:
-        self.folder, self.config, self.arch = shape_of.folder, shape_of.config, shape_of.arch
-        self._draw = seed, resolve(self.config).initializer_range
+    def __init__(self, path: str, setting: str, overrides: Mapping[str, Any], seed: int) -> None:
+        super().__init__(path, setting, overrides)
+        self._draw, self.moments = (seed, resolve(self.config).initializer_range), None
 
-    def open_weights(self) -> None:
-        pass
+    def _open_base(self) -> Tensors:
+        def draw(name: str, shape: tuple[int, ...], index: Index) -> Any:
+            return random_values(name, shape, *self._draw)[index]
 
-    def digest(self, cache_dir: Path) -> str:
+        return {
+            name: Lazy("float32", shape, functools.partial(draw, name, shape))
+            for weight in weights_of(self.arch.plain)
+            for shape in [weight.shape[weight.stacked :]]
+            for name in weight.tensor_names
+        }
+
+    def _base_digest(self, cache_dir: Path) -> str:
         return digest_of(["random", self._draw])
 
-    def load(self, mesh: Mesh, dtype: jnp.dtype) -> Decoder:
-        return Decoder(self.arch, random_weights(mesh, dtype, *self._draw))
+    def loader(self, mesh: Mesh, dtype: jnp.dtype) -> Maker:
+        """Only NF4 goes tensor by tensor. The rest is drawn whole, on its devices."""
+        given, drawn = super().loader(mesh, dtype), random_weights(mesh, dtype, *self._draw)
+
+        def make(weight: Weight) -> Any:
+            return (given if weight.part or weight.in_adapter else drawn)(weight)
+
+        return make

@@ -1,10 +1,11 @@
 """Named tensors on disk: checking them against a decoder, and loading them straight into shards."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,38 +14,67 @@ from jax.sharding import Mesh, NamedSharding
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.errors import UserError
-from jaxllm.model.architecture import Architecture
-from jaxllm.model.decoder import Decoder
-from jaxllm.model.weights import Weight, named_values
+from jaxllm.model import nf4
+from jaxllm.model.weights import Maker, Weight
 
-_FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+WHOLE = (slice(None),)
+
+type Index = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A tensor in a safetensors file. Like a mapped array, it is read when sliced."""
+class Lazy:
+    """Like a mapped array, it is read, or worked out, when sliced."""
 
-    path: Path
-    name: str
     dtype: str
     shape: tuple[int, ...]
+    read: Callable[[Index], Any]
 
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        with safe_open(self.path, "numpy") as file:
-            whole = all(part == slice(None) for part in index)
-            return file.get_tensor(self.name) if whole else file.get_slice(self.name)[index]
-
-
-type Tensors = Mapping[str, Stored | np.ndarray]
+    def __getitem__(self, index: Index) -> Any:
+        return self.read(index)
 
 
-def list_safetensors(path: Path) -> dict[str, Stored]:
+@dataclass(frozen=True)
+class Coded(Lazy):
+    """A matrix that is stored as NF4. Slicing decodes it."""
+
+    kind: nf4.Nf4
+    packed: Callable[[], nf4.Packed]
+
+
+type Tensor = Lazy | np.ndarray
+type Tensors = Mapping[str, Tensor]
+
+
+def coded(shape: tuple[int, ...], kind: nf4.Nf4, packed: Callable[[], nf4.Packed]) -> Coded:
+    def read(index: Index) -> np.ndarray:
+        return np.asarray(nf4.dequantise(packed(), shape, jnp.float32))[index]
+
+    return Coded("float32", shape, read, kind, packed)
+
+
+def as_nf4(tensor: Tensor, kind: nf4.Nf4) -> Coded:
+    if isinstance(tensor, Coded) and tensor.kind == kind:
+        return tensor
+    return coded(tensor.shape, kind, lambda: nf4.quantise(tensor[WHOLE], kind))
+
+
+def _read_stored(path: Path, name: str, index: Index) -> np.ndarray:
+    with safe_open(path, "numpy") as file:
+        whole = all(part == slice(None) for part in index)
+        return file.get_tensor(name) if whole else file.get_slice(name)[index]
+
+
+def list_safetensors(path: Path) -> dict[str, Lazy]:
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return {
-                name: Stored(
-                    path, name, _FLOATS.get(s.get_dtype(), s.get_dtype()), tuple(s.get_shape())
+                name: Lazy(
+                    FLOATS.get(s.get_dtype(), s.get_dtype()),
+                    tuple(s.get_shape()),
+                    functools.partial(_read_stored, path, name),
                 )
                 for name, s in slices.items()
             }
@@ -52,15 +82,15 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
         raise UserError(f"{path} is missing or damaged: {error}") from None
 
 
-def check(tensors: Tensors, arch: Architecture, owner: str) -> list[str]:
+def check(tensors: Tensors, weights: Iterable[Weight], owner: str) -> list[str]:
     """Checks each weight's presence, type and shape. Returns the names of the other tensors."""
     others = dict(tensors)
-    for weight in named_values(Decoder(arch, lambda _: 0)):
+    for weight in weights:
         expected = weight.shape[weight.stacked :]
         for name in weight.tensor_names:
             if (tensor := others.pop(name, None)) is None:
                 raise UserError(f"{owner} lacks the tensor {name}.")
-            if str(tensor.dtype) not in _FLOATS.values() or tensor.shape != expected:
+            if str(tensor.dtype) not in FLOATS.values() or tensor.shape != expected:
                 raise UserError(
                     f"{owner}: {name} is {tensor.dtype} {tensor.shape}, but the config implies "
                     f"floats of shape {expected}."
@@ -68,9 +98,7 @@ def check(tensors: Tensors, arch: Architecture, owner: str) -> list[str]:
     return list(others)
 
 
-def _shard(
-    tensors: Tensors, weight: Weight, dtype: np.dtype, index: tuple[slice, ...]
-) -> np.ndarray:
+def _shard(tensors: Tensors, weight: Weight, dtype: np.dtype, index: Index) -> np.ndarray:
     shape = [len(range(size)[part]) for size, part in zip(weight.shape, index, strict=True)]
     shard = np.empty(shape, dtype)
 
@@ -82,12 +110,32 @@ def _shard(
     return shard
 
 
-def load(tensors: Tensors, arch: Architecture, mesh: Mesh, dtype: jnp.dtype) -> Decoder:
+def _packed_layers(tensors: Tensors, weight: Weight, kind: nf4.Nf4) -> dict[str, np.ndarray]:
+    """Every part of a projection, stacked. Few of its matrices are ever in memory uncoded."""
+    names = weight.tensor_names
+    forms = nf4.layout(tensors[names[0]].shape, kind)._asdict()  # type: ignore[arg-type]
+    stacks = {part: np.empty((len(names), *f[0]), f[1]) for part, f in forms.items() if f}
+
+    def fill(layer: int) -> None:
+        packed = as_nf4(tensors[names[layer]], kind).packed()
+        for part, stack in stacks.items():
+            stack[layer] = getattr(packed, part)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(fill, range(len(names))))
+    return stacks
+
+
+def loader(tensors: Tensors, kind: nf4.Nf4 | None, mesh: Mesh, dtype: jnp.dtype) -> Maker:
     """The host holds one weight's shards at a time."""
+    parts: dict[str, np.ndarray] = {}
 
     def read(weight: Weight) -> jax.Array:
-        shard = functools.partial(_shard, tensors, weight, weight.stored_as(dtype))
+        shard: Callable = functools.partial(_shard, tensors, weight, weight.stored_as(dtype))
+        if kind and weight.part:
+            parts.update(parts or _packed_layers(tensors, weight, kind))
+            shard = parts.pop(weight.part).__getitem__
         sharding = NamedSharding(mesh, weight.spec)
         return jax.make_array_from_callback(weight.shape, sharding, shard).block_until_ready()
 
-    return Decoder(arch, read)
+    return read

@@ -19,6 +19,17 @@ class Weight(NamedTuple):
     name: str  # the Hugging Face name, with * for the layer's number
     shape: tuple[int, ...]
     axes: tuple[str, ...]  # logical axes, which `RULES` maps to the mesh
+    part: str = ""  # of an NF4 matrix: the field of `Packed` that this is
+    dtype: str = ""  # and that field's type
+
+    @staticmethod
+    def of(name: str, *axes: tuple[str, int]) -> "Weight":
+        names, shape = zip(*axes, strict=True)
+        return Weight(name, shape, names)
+
+    @property
+    def in_adapter(self) -> bool:
+        return ".lora_" in self.name
 
     @property
     def stacked(self) -> bool:
@@ -29,8 +40,9 @@ class Weight(NamedTuple):
         return len(self.shape) - self.stacked == 2
 
     def stored_as(self, dtype: jnp.dtype) -> jnp.dtype:
-        """Vectors stay float32, so a frozen copy of a model computes just what the model does."""
-        return dtype if self.is_matrix else jnp.dtype("float32")
+        """Small weights stay float32, so a frozen copy of a model computes what the model does."""
+        small = self.in_adapter or not self.is_matrix
+        return jnp.dtype(self.dtype or ("float32" if small else dtype))
 
     @property
     def spec(self) -> PartitionSpec:
@@ -43,19 +55,19 @@ class Weight(NamedTuple):
         return [self.name.replace("*", str(layer)) for layer in range(layers)]
 
 
-# Gives a weight its value: an array, or a stand-in such as a shape or a partition spec.
+# Gives a weight its value: an array, or a stand-in such as a shape or a partition spec. None
+# leaves the weight out, which is how a model splits into a trained part and a fixed one.
 type Maker = Callable[[Weight], Any]
 
 
 def parameter(make: Maker, name: str, *axes: tuple[str, int]) -> nnx.Param:
-    names, shape = zip(*axes, strict=True)
-    weight = Weight(name, shape, names)
+    weight = Weight.of(name, *axes)
     return nnx.Param(make(weight), weight=weight)
 
 
 def named_values(model: nnx.Module) -> dict[Weight, Any]:
     parameters = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, nnx.Param))
-    return {p.get_metadata("weight"): p.get_value() for p in parameters}
+    return {p.get_metadata("weight"): x for p in parameters if (x := p.get_value()) is not None}
 
 
 def fsdp_axis(matrix: nnx.Param) -> int:
@@ -70,6 +82,13 @@ def abstract_weights(mesh: Mesh, dtype: jnp.dtype) -> Maker:
     )
 
 
+def random_values(name: str, shape: tuple[int, ...], seed: Any, deviation: float) -> Array:
+    if len(shape) == 1:
+        return jnp.full(shape, name.endswith(".weight"), jnp.float32)
+    key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+    return deviation * jax.random.normal(key, shape)
+
+
 def random_weights(mesh: Mesh, dtype: jnp.dtype, seed: int, deviation: float) -> Maker:
     """Starts weights as transformers does, with the same values on any mesh."""
 
@@ -79,10 +98,9 @@ def random_weights(mesh: Mesh, dtype: jnp.dtype, seed: int, deviation: float) ->
             value = weight.name.endswith(".weight")
             return jnp.full(weight.shape, value, weight.stored_as(dtype), device=sharding)
 
-        def draw(key: Array) -> Array:
-            return (deviation * jax.random.normal(key, weight.shape)).astype(dtype)
+        def draw(seed: Array) -> Array:
+            return random_values(weight.name, weight.shape, seed, deviation).astype(dtype)
 
-        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(weight.name.encode()))
-        return jax.jit(draw, out_shardings=sharding)(key)
+        return jax.jit(draw, out_shardings=sharding)(jnp.uint32(seed))
 
     return make

@@ -1,9 +1,7 @@
 """Distillation: (1 - weight) * cross-entropy + weight * divergence from a frozen teacher."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.batch import Row, Targets, Totals
@@ -27,10 +25,11 @@ class Distill(Objective):
     skew: float
     tail_mass: float
 
-    metrics: ClassVar[tuple[str, ...]] = ("loss", "cross_entropy", "divergence")
-
     def __post_init__(self) -> None:
         choose("distill.divergence", self.divergence, DIVERGENCES)
+
+    def metrics(self, step: int | None = 0) -> tuple[str, ...]:
+        return (*super().metrics(step), "cross_entropy", "divergence")
 
     @property
     def _dense(self) -> bool:
@@ -74,13 +73,10 @@ class Distill(Objective):
                 self.skew,
                 self.tail_mass,
             )
-            shares = targets.weights / totals.targets
-            cross_entropy = -jnp.sum(shares * logits.log_prob(targets.tokens))
-            distance = jnp.sum(shares * distances)
-            return {
-                "loss": (1 - self.weight) * cross_entropy + self.weight * distance,
-                "cross_entropy": cross_entropy,
-                "divergence": distance,
-            }
+            cross_entropy = -targets.weights * logits.log_prob(targets.tokens)
+            distances *= targets.weights
+            losses = (1 - self.weight) * cross_entropy + self.weight * distances
+            parts = {"cross_entropy": cross_entropy.sum(), "divergence": distances.sum()}
+            return self.sums(losses, targets) | parts
 
-        return model(row, how).sum(chunk, (row.targets, observed))
+        return model(row, how).sum(chunk, (self.averaged(row, totals), observed))

@@ -1,7 +1,6 @@
 """Preference losses over pairs of a chosen and a rejected answer."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -34,20 +33,16 @@ class Dpo(Objective):
     label_smoothing: float
     simpo_margin: float
 
-    metrics: ClassVar[tuple[str, ...]] = (
-        "loss",
-        "preference_loss",
-        "cross_entropy",
-        "chosen_reward",
-        "rejected_reward",
-        "reward_margin",
-        "reward_accuracy",
-    )
-
     def __post_init__(self) -> None:
         choose("dpo.loss", self.kind, LOSSES)
         if self.label_smoothing and self.kind not in ("sigmoid", "simpo"):
             raise UserError(f"dpo.label_smoothing does not apply to dpo.loss={self.kind}.")
+        if self.terms:
+            raise UserError("data.terms does not apply to DPO, whose loss is a mean over pairs.")
+
+    def metrics(self, step: int | None = 0) -> tuple[str, ...]:
+        rewards = "chosen_reward", "rejected_reward", "reward_margin", "reward_accuracy"
+        return "loss", "preference_loss", "cross_entropy", *rewards
 
     @property
     def needs_reference(self) -> bool:

@@ -1,7 +1,5 @@
 """Supervised fine-tuning: the mean cross-entropy of the targets."""
 
-import jax.numpy as jnp
-
 from jaxllm.batch import Row, Targets, Totals
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.objectives.base import Objective, Observed
@@ -19,8 +17,6 @@ class Sft(Objective):
         how: Execution,
     ) -> Sums:
         def chunk(logits: Logits, targets: Targets) -> Sums:
-            return {
-                "loss": -jnp.sum(targets.weights * logits.log_prob(targets.tokens)) / totals.targets
-            }
+            return self.sums(-targets.weights * logits.log_prob(targets.tokens), targets)
 
-        return model(row, how).sum(chunk, row.targets)
+        return model(row, how).sum(chunk, self.averaged(row, totals))

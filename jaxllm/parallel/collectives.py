@@ -23,13 +23,19 @@ def scatter(x: Array, mesh_axis: str, axis: int) -> Array:
     return lax.psum_scatter(x, mesh_axis, scatter_dimension=axis % x.ndim, tiled=True)
 
 
-def gather_sequence(x: Float[Array, "T/tensor D"]) -> Float[Array, "T D"]:
+def gather_sequence(x: Float[Array, "... T/tensor D"]) -> Float[Array, "... T D"]:
     """Between blocks, the devices of a tensor group each hold a part of the sequence."""
-    return gather(x, TENSOR, 0)
+    return gather(x, TENSOR, -2)
 
 
 def scatter_sequence(x: Float[Array, "T D"]) -> Float[Array, "T/tensor D"]:
     return scatter(x, TENSOR, 0)
+
+
+def own_tokens(x: Array) -> Array:
+    """This device's part of a last axis that runs over the whole row."""
+    size = x.shape[-1] // lax.axis_size(TENSOR)
+    return lax.dynamic_slice_in_dim(x, first_id(size), size, axis=-1)
 
 
 def tensor_sum(x: Array) -> Array:
@@ -41,7 +47,7 @@ def tensor_max(x: Array) -> Array:
 
 
 def first_id(shard_size: int) -> Int[Array, ""] | int:
-    """The first token id in this device's share of the vocabulary."""
+    """Where this device's share starts, of an axis that the tensor group splits."""
     return 0 if lax.axis_size(TENSOR) == 1 else lax.axis_index(TENSOR) * shard_size
 
 

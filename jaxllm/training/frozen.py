@@ -2,9 +2,9 @@
 
 import itertools
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import grain
 import jax
@@ -13,7 +13,6 @@ import tensorstore as ts
 from tqdm import tqdm
 
 from jaxllm.batch import Shape, Targets
-from jaxllm.data.corpus import Corpus
 from jaxllm.data.loader import MicroBatch, Update, prefetch
 from jaxllm.data.packing import Example
 from jaxllm.errors import UserError
@@ -21,16 +20,8 @@ from jaxllm.model.decoder import Decoder
 from jaxllm.parallel.mesh import replicas
 from jaxllm.training.step import Programs
 
-
-class Backlog(NamedTuple):
-    """The sequences of a corpus that a run needs and the cache lacks, by example."""
-
-    corpus: Corpus
-    examples: list[tuple[int, ...]]
-
-    @property
-    def targets(self) -> int:
-        return int(self.corpus.sequences["targets"][list(itertools.chain(*self.examples))].sum())
+# For each example whose results the cache lacks, its corpus and the keys of those sequences.
+type Backlog = list[tuple[Any, tuple]]
 
 
 def _slots(targets: Targets, row: int) -> np.ndarray:
@@ -54,45 +45,33 @@ class FrozenCache:
             context=ts.Context({"cache_pool": {"total_bytes_limit": 2**26}}),
         ).result()
 
-    def backlogs(
-        self, needs: Sequence[tuple[Corpus, Iterable[Sequence[Example]]]]
-    ) -> list[Backlog]:
-        known = set(self._store.list().result())
-
-        def missing(corpus: Corpus, example: Example) -> Iterator[int]:
-            for number in example.sequences:
-                if (digest := corpus.sequences["digest"][number].tobytes()) not in known:
+    def backlog(self, needs: Iterable[Sequence[Example]], must_fit: bool) -> Backlog | None:
+        """None if it has to fit in half of the free disk, and does not."""
+        known, backlog = set(self._store.list().result()), []
+        room = shutil.disk_usage(self._folder).free / 2  # the rest is for checkpoints
+        for example in itertools.chain.from_iterable(needs):
+            missing = []
+            for key, sequence in zip(example.sequences, example.read(), strict=True):
+                if (digest := sequence.digest) not in known:
                     known.add(digest)
-                    yield number
+                    missing.append(key)
+                    room -= sequence.is_target.sum() * self._record.itemsize
+            if must_fit and room < 0:
+                return None
+            backlog += [(example.corpus, tuple(missing))] if missing else []
+        return backlog
 
-        return [
-            Backlog(
-                corpus,
-                [found for batch in order for e in batch if (found := tuple(missing(corpus, e)))],
-            )
-            for corpus, order in needs
-        ]
-
-    def has_room_for(self, backlogs: Sequence[Backlog]) -> bool:
-        """Leaves half of the free disk to checkpoints and everything else."""
-        size = sum(backlog.targets for backlog in backlogs) * self._record.itemsize
-        return size <= shutil.disk_usage(self._folder).free / 2
-
-    def _write(
-        self, corpus: Corpus, batch: MicroBatch, observed: dict[str, jax.Array]
-    ) -> ts.Future:
+    def _write(self, batch: MicroBatch, observed: dict[str, jax.Array]) -> ts.Future:
         records = np.empty(batch.rows.targets.weights.shape, self._record)
         for name, array in observed.items():
             records[name] = np.asarray(array)
         transaction = ts.Transaction(atomic=True)
         store = self._store.with_transaction(transaction)
-        for row, numbers in enumerate(batch.sequences):
-            entries = corpus.sequences[numbers]
-            values = np.split(
-                records[row, _slots(batch.rows.targets, row)], entries["targets"].cumsum()
-            )
-            for digest, value in zip(entries["digest"], values, strict=False):
-                store[digest.tobytes()] = value.tobytes()
+        for row, sequences in enumerate(batch.sequences):
+            ends = np.cumsum([sequence.is_target.sum() for sequence in sequences], dtype=int)
+            values = np.split(records[row, _slots(batch.rows.targets, row)], ends)
+            for sequence, value in zip(sequences, values, strict=False):
+                store[sequence.digest] = value.tobytes()
         return transaction.commit_async()
 
     def fill(
@@ -104,10 +83,9 @@ class FrozenCache:
         batch_size: int,
     ) -> None:
         """Packs like training, so the same programs serve. Writing overlaps with computing."""
-        corpus = backlog.corpus
-        order = grain.MapDataset.source(list(itertools.batched(backlog.examples, batch_size)))
-        order = order.map(lambda batch: list(map(corpus.joined, batch)))
-        updates = prefetch(corpus, order, shapes, replicas(programs.mesh))
+        order = grain.MapDataset.source(list(itertools.batched(backlog, batch_size)))
+        order = order.map(lambda batch: [corpus.joined(keys) for corpus, keys in batch])
+        updates = prefetch(order, shapes, replicas(programs.mesh))
         queued = (
             (batch, programs.observe(frozen, batch.shape, programs.put(batch.rows)))
             for update in tqdm(
@@ -118,7 +96,7 @@ class FrozenCache:
         commits: list[ts.Future] = []
         try:
             for current, _ in itertools.pairwise(itertools.chain(queued, [None])):
-                commits.append(self._write(corpus, *current))  # type: ignore[misc]
+                commits.append(self._write(*current))  # type: ignore[misc]
                 if len(commits) > 8:
                     commits.pop(0).result()
             for commit in commits:
@@ -129,18 +107,12 @@ class FrozenCache:
                 f"({str(error)[:300]})"
             ) from None
 
-    def attach(self, corpus: Corpus, update: Update) -> Update:
+    def attach(self, update: Update) -> Update:
         """Gives each micro-batch what `Programs.observe` would compute."""
 
         def read(batch: MicroBatch) -> MicroBatch:
             records = np.zeros(batch.rows.targets.weights.shape, self._record)
-            reads = [
-                [
-                    self._store.read(digest.tobytes())
-                    for digest in corpus.sequences["digest"][numbers]
-                ]
-                for numbers in batch.sequences
-            ]
+            reads = [[self._store.read(s.digest) for s in row] for row in batch.sequences]
             for row, futures in enumerate(reads):
                 stored = np.frombuffer(b"".join(f.result().value for f in futures), self._record)
                 slots = _slots(batch.rows.targets, row)

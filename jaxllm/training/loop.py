@@ -14,8 +14,8 @@ import grain
 import jax
 
 from jaxllm.batch import Shape
-from jaxllm.data.corpus import Corpus
-from jaxllm.data.loader import Update, evaluation_order, prefetch, totals_of
+from jaxllm.data.loader import Update, prefetch, totals_of
+from jaxllm.data.mixture import Mixture
 from jaxllm.errors import UserError
 from jaxllm.model.decoder import Decoder
 from jaxllm.parallel.mesh import replicas
@@ -24,7 +24,7 @@ from jaxllm.training.frozen import FrozenCache
 from jaxllm.training.metrics import Metrics, peak_flops
 from jaxllm.training.optimizer import State
 from jaxllm.training.plan import Plan
-from jaxllm.training.step import Programs
+from jaxllm.training.step import Fixed, Programs
 
 log = logging.getLogger(__name__)
 
@@ -35,35 +35,45 @@ MAX_SKIPS = 3  # in a row
 class Loop:
     programs: Programs
     plan: Plan
-    frozen: Decoder | None  # unless the run has none, or its results are in the cache
+    fixed: Fixed
     cache: FrozenCache | None
-    corpus: Corpus
+    sources: list[str]
     order: grain.MapDataset
+    seed: int
     steps: int
-    held_out: Corpus | None = None
+    held_out: Mixture | None = None
     eval_every: int = 0
     checkpoint_every: int = 0
     profile_step: int = 0
     profile_dir: Path = Path()
 
-    def _flops(self, update: Update) -> int:
+    def _flops(self, update: Update, step: int) -> int:
         """Recomputation and padding count for nothing, and a shared prefix counts once."""
-        work = update.row_tokens, update.attended, int(update.totals.targets)
-        frozen = self.frozen.arch.forward_flops(*work) if self.frozen else 0
-        return 3 * self.plan.models.trained.forward_flops(*work) + frozen
+        work, targets = (update.row_tokens, update.attended), int(update.totals.targets)
+        frozen = self.fixed.frozen.arch.flops(*work, targets, False) if self.fixed.frozen else 0
+        targets *= self.programs.objective.exits(step)
+        return self.plan.models.trained.flops(*work, targets, True) + frozen
+
+    def _shares(self, update: Update) -> dict[str, float]:
+        return {
+            f"{kind}_{name}": counts[source] / counts.total()
+            for kind, counts in (("share", update.examples), ("token_share", update.tokens))
+            for source, name in enumerate(self.sources)
+            if name
+        }
 
     def _packed(
-        self, corpus: Corpus, order: grain.MapDataset, shapes: list[Shape]
+        self, order: grain.MapDataset, shapes: list[Shape], span: slice
     ) -> Iterator[Update]:
         finish = self.cache.attach if self.cache else None
-        return prefetch(corpus, order, shapes, replicas(self.plan.mesh), finish)
+        return prefetch(order, shapes, replicas(self.plan.mesh), finish, span)
 
     def evaluate(self, model: Decoder) -> dict[str, float]:
         assert self.held_out is not None
-        order = evaluation_order(self.held_out)
-        batches = self._packed(self.held_out, order, self.plan.shapes[-1:])
+        order = self.held_out.evaluation_order()
+        batches = self._packed(order, self.plan.shapes[-1:], slice(None))
         totals = totals_of(itertools.chain.from_iterable(order))
-        results = self.programs.evaluate(model, self.frozen, batches, totals)
+        results = self.programs.evaluate(model, self.fixed, batches, totals)
         return {f"eval_{name}": value for name, value in results.items()}
 
     def updates(self, state: State, done: int, last: int) -> Iterator[tuple[State, dict[str, Any]]]:
@@ -71,7 +81,7 @@ class Loop:
         programs, mesh = self.programs, self.programs.mesh
         peak = mesh.size * peak_flops(mesh.devices.flat[0], programs.how.dtype)
         partial = programs.zeros(programs.partial)
-        packed = self._packed(self.corpus, self.order[done:last], self.plan.shapes)
+        packed = self._packed(self.order, self.plan.shapes, slice(done, last))
         placed = map(programs.place, packed)
         update = None
         for step in range(done + 1, last + 1):
@@ -80,7 +90,9 @@ class Loop:
             rate = programs.optimizer.rate(step, self.steps)
             profiled = step == self.profile_step
             with jax.profiler.trace(self.profile_dir) if profiled else contextlib.nullcontext():
-                state, partial, queued = programs.update(state, partial, self.frozen, update, rate)
+                state, partial, queued = programs.update(
+                    state, partial, self.fixed, update, (self.seed, step), rate
+                )
                 following = next(placed, None)  # while the devices work
                 results = {name: float(x) for name, x in jax.device_get(queued).items()}
             seconds = time.perf_counter() - start
@@ -89,18 +101,19 @@ class Loop:
                 **results,
                 "learning_rate": rate,
                 "skipped": not math.isfinite(results["loss"] + results["grad_norm"]),
-                "tokens": update.tokens,
+                **self._shares(update),
+                "tokens": update.tokens.total(),
                 "targets": update.totals.targets,
                 "computed_tokens": update.capacity,
                 "padding": 1 - update.row_tokens / update.capacity,
                 "step_seconds": seconds,
-                "tokens_per_second": update.tokens / seconds,
-                "mfu": self._flops(update) / seconds / peak,
+                "tokens_per_second": update.tokens.total() / seconds,
+                "mfu": self._flops(update, step) / seconds / peak,
             }
             yield state, line
             update = following
 
-    def run(self, state: State, checkpoints: Checkpoints, metrics: Metrics) -> State:
+    def run(self, state: State, checkpoints: Checkpoints, metrics: Metrics) -> None:
         """Trains on from the newest checkpoint, whose state is given."""
 
         def due(step: int, every: int) -> bool:
@@ -135,4 +148,3 @@ class Loop:
                     checkpoints.save(step, state)
         finally:
             checkpoints.wait()
-        return state

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.errors import choose
-from jaxllm.model.decoder import Decoder
+from jaxllm.model.decoder import Decoder, trained
 
 # From the share of the decay that has passed to the share of the way down that remains.
 SCHEDULES = {
@@ -21,7 +21,7 @@ SCHEDULES = {
 
 
 class State(NamedTuple):
-    """All that training changes. The weights and both moments are float32."""
+    """All that training changes, in float32. Under LoRA that is the adapters alone."""
 
     model: Decoder
     first_moment: Decoder
@@ -31,7 +31,7 @@ class State(NamedTuple):
 
 def _projections(model: Decoder) -> Decoder:
     """True for all weights but the embedding, norms and biases."""
-    return Decoder(model.arch, lambda w: w.is_matrix and "embed_tokens" not in w.name)
+    return trained(model.arch, lambda w: w.is_matrix and "embed_tokens" not in w.name)
 
 
 @dataclass(frozen=True)

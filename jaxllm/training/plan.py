@@ -29,6 +29,7 @@ class Wishes(NamedTuple):
     attention: str = "auto"
     recompute: str = "auto"
     row_tokens: int = 0
+    may_share: bool = True  # prefixes
 
 
 class Plan(NamedTuple):
@@ -71,16 +72,17 @@ def make_plan(
     )
     choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
 
-    footprint = Footprint(models, dtype.itemsize, platform.head_chunk)
+    footprint = Footprint(models, dtype, platform.head_chunk)
     dimensions = models.trained.split_dimensions("model")
     dimensions |= models.frozen.split_dimensions("teacher") if models.frozen else {}
     fsdp = footprint.wanted_fsdp(max(wishes.mesh[TENSOR], 1), memory)
     mesh = make_mesh(devices, wishes.mesh, dimensions, fsdp)
-    weights = footprint.weight_bytes * mesh.shape["data"] / mesh.size
+    weights = footprint.weight_bytes(mesh.shape)
     if weights > memory:
         raise UserError(
             f"The weights and the optimizer's state need {weights / 2**30:.0f} GiB on each device, "
-            f"which has {memory / 2**30:.0f}. Use more devices (mesh.fsdp), or smaller models."
+            f"which has {memory / 2**30:.0f}. Use more devices (mesh.fsdp), adapters "
+            "(lora.rank) on a 4-bit base (model.quantize=nf4), or smaller models."
         )
 
     def shapes_up_to(row_tokens: int) -> list[Shape]:
@@ -92,6 +94,7 @@ def make_plan(
             row_tokens=row_tokens,
             multiple=math.lcm(platform.row_multiple, mesh.shape[TENSOR]),
             head_chunk=platform.head_chunk,
+            may_share=wishes.may_share,
         )
 
     shapes = shapes_up_to(wishes.row_tokens or platform.row_tokens)

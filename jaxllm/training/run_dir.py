@@ -72,10 +72,11 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | N
         )
     if record["format_version"] != FORMAT_VERSION:
         raise UserError(f"{folder} has format version {record['format_version']}; upgrade jaxllm.")
+    old = record["identity"]
     changes = [
-        f"  {key}: was {old!r}, is now {identity.get(key)!r}"
-        for key, old in record["identity"].items()
-        if identity.get(key) != old
+        f"  {key}: was {old.get(key)!r}, is now {identity.get(key)!r}"
+        for key in old | identity
+        if identity.get(key) != old.get(key)
     ]
     if changes:
         raise UserError(

@@ -11,11 +11,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
 
-from jaxllm.batch import Row, Shape, Totals
+from jaxllm.batch import Row, Shape, Totals, Turn
 from jaxllm.data.loader import Update
 from jaxllm.data.rows import lay_out
-from jaxllm.model.decoder import Decoder
-from jaxllm.model.pretrained import Moments
+from jaxllm.model.decoder import Decoder, base, joined, trained
 from jaxllm.model.weights import Weight, abstract_weights
 from jaxllm.objectives.base import Objective, Observed
 from jaxllm.parallel import runtime
@@ -29,6 +28,13 @@ class Partial(NamedTuple):
 
     gradient: Decoder
     metrics: Float[Array, "devices metrics"]
+
+
+class Fixed(NamedTuple):
+    """The weights that training leaves alone."""
+
+    base: Decoder  # under the adapters; without any, it is empty
+    frozen: Decoder | None  # unless the run has none, or its results are in the cache
 
 
 def _first(tree: PyTree) -> PyTree:
@@ -47,7 +53,7 @@ class Programs:
     """Compiles ahead of time and calls the executables, so nothing can compile mid-run."""
 
     def __init__(self, plan: Plan, objective: Objective, optimizer: Optimizer) -> None:
-        (arch, frozen, cached), mesh, how, _ = plan
+        (arch, frozen, cached, *_), mesh, how, _ = plan
         self.mesh, self.objective, self.optimizer, self.how = mesh, objective, optimizer, how
         self.compiled: dict[tuple[str, Shape | None], Any] = {}
 
@@ -57,15 +63,17 @@ class Programs:
             return self._abstract((int(count), *weight.shape), P(copies, *weight.spec))
 
         # Shapes, types and placements of the programs' arguments.
-        model = Decoder(arch, abstract_weights(mesh, jnp.dtype("float32")))
+        model = trained(arch, abstract_weights(mesh, jnp.dtype("float32")))
         self.state = State(model, model, model, self._abstract((), P(), jnp.int32))
         self.frozen = Decoder(frozen, abstract_weights(mesh, how.dtype)) if frozen else None
-        self._resident = None if cached else self.frozen
+        rest = base(arch, abstract_weights(mesh, how.dtype))
+        self.fixed = Fixed(rest, None if cached else self.frozen)
+        self._terms = max(1, len(objective.terms))
         self._record = (
             objective.observation(frozen.width, how.dtype).record if frozen else np.dtype([])
         )
-        metrics = self._abstract((mesh.size, len(objective.metrics)), P(AXES))
-        self.partial = Partial(Decoder(arch, per_copy), metrics)
+        metrics = self._abstract((mesh.size, len(objective.metrics())), P(AXES))
+        self.partial = Partial(trained(arch, per_copy), metrics)
 
     def _abstract(self, shape: tuple[int, ...], spec: P, dtype: Any = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
@@ -78,13 +86,20 @@ class Programs:
         return _stacked(self.objective.observe(frozen, _first(rows), self.how))
 
     def _measure(
-        self, metrics: Array, model: Decoder, frozen: Decoder | None, batch: PyTree, totals: Totals
+        self,
+        metrics: Array,
+        model: Decoder,
+        fixed: Fixed,
+        batch: PyTree,
+        totals: Totals,
+        turn: Turn | None,
     ) -> tuple[Float[Array, ""], Array]:
         row, observed = _first(batch)
-        sums = self.objective.loss(model, frozen, row, observed, totals, self.how)
+        model, row = joined(model, fixed.base), row._replace(turn=turn)
+        sums = self.objective.loss(model, fixed.frozen, row, observed, totals, self.how)
         # The devices of a tensor group share a row, so each counts for a part of it.
         part = 1 / self.mesh.shape[TENSOR]
-        shares = jnp.stack([sums[name] for name in self.objective.metrics])
+        shares = jnp.stack([sums[name] for name in self.objective.metrics()])
         return part * sums["loss"], metrics + part * shares
 
     def _accumulate(self, partial: Partial, model: Decoder, *inputs: PyTree) -> Partial:
@@ -98,7 +113,7 @@ class Programs:
 
     def _apply(self, state: State, partial: Partial, rate: Array) -> tuple[State, Partial, dict]:
         gradient, sums = jax.tree.map(lambda x: x.sum(axis=0), partial)
-        metrics = dict(zip(self.objective.metrics, sums, strict=True))
+        metrics = dict(zip(self.objective.metrics(), sums, strict=True))
         state, metrics["grad_norm"] = self.optimizer.apply(state, gradient, metrics["loss"], rate)
         return state, jax.tree.map(jnp.zeros_like, partial), metrics
 
@@ -117,10 +132,11 @@ class Programs:
             return self._abstract((replicas(self.mesh), *x.shape), P(REPLICAS), x.dtype)
 
         scalar = self._abstract((), P())
-        totals = Totals(*[scalar] * len(Totals._fields))
+        totals = Totals(scalar, scalar, scalar, self._abstract((self._terms,), P()))
+        turn = Turn(*[self._abstract((), P(), jnp.uint32)] * 2)
         for shape in reversed(shapes):
             batch = jax.tree.map(per_replica, self._empty(shape))
-            inputs = (self.state.model, self._resident, batch, totals)
+            inputs = (self.state.model, self.fixed, batch, totals)
             if observe:
                 yield (
                     ("observe", shape),
@@ -128,10 +144,12 @@ class Programs:
                 )
             yield (
                 ("accumulate", shape),
-                per_device(self._accumulate, (self.partial, *inputs), _specs(self.partial), 0),
+                per_device(
+                    self._accumulate, (self.partial, *inputs, turn), _specs(self.partial), 0
+                ),
             )
             if evaluate and shape == shapes[-1]:
-                arguments = (self.partial.metrics, *inputs)
+                arguments = (self.partial.metrics, *inputs, None)
                 yield (
                     ("measure", shape),
                     per_device(lambda *args: self._measure(*args)[1], arguments, P(AXES)),
@@ -161,12 +179,12 @@ class Programs:
     def zeros(self, like: PyTree) -> PyTree:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), like)
 
-    def start(self, model: Decoder, moments: Moments | None) -> State:
+    def start(self, model: Decoder, moments: tuple[Decoder, Decoder, int] | None) -> State:
         """The state before update 1."""
         if moments is None:
             return State(model, *self.zeros(self.state[1:]))
-        applied = jax.device_put(np.int32(moments.applied), self.state.applied.sharding)
-        return State(model, moments.first, moments.second, applied)
+        applied = jax.device_put(np.int32(moments[2]), self.state.applied.sharding)
+        return State(model, *moments[:2], applied)
 
     def put(self, per_replica: PyTree) -> PyTree:
         return jax.device_put(per_replica, NamedSharding(self.mesh, P(REPLICAS)))
@@ -182,7 +200,7 @@ class Programs:
     def observe(self, frozen: Decoder, shape: Shape, rows: Row) -> Observed:
         return self.compiled["observe", shape](frozen, rows)
 
-    def warm_up(self, model: Decoder | None, frozen: Decoder | None) -> None:
+    def warm_up(self, model: Decoder | None, fixed: Fixed) -> None:
         """Runs each program that these models allow on empty rows, unless on a CPU.
 
         A GPU sets its libraries up on first use, and a shape that is too large fails here and not
@@ -195,37 +213,56 @@ class Programs:
                 continue
             copies = [self._empty(shape)] * replicas(self.mesh)
             rows, observed = self.put(jax.tree.map(lambda *parts: np.stack(parts), *copies))
-            if name == "observe" and frozen is not None:
-                jax.block_until_ready(self.observe(frozen, shape, rows))
+            if name == "observe" and fixed.frozen is not None:
+                jax.block_until_ready(self.observe(fixed.frozen, shape, rows))
             elif name != "observe" and model is not None:
-                sums = self.zeros(self.partial if name == "accumulate" else self.partial.metrics)
-                totals = Totals(*np.ones(len(Totals._fields), np.float32))
+                training = name == "accumulate"
+                sums = self.zeros(self.partial if training else self.partial.metrics)
+                scalars = self._scalars(
+                    Totals(*np.ones(len(Totals._fields))), (0, 1) if training else None
+                )
                 jax.block_until_ready(
-                    self.compiled[name, shape](sums, model, frozen, (rows, observed), totals)
+                    self.compiled[name, shape](sums, model, fixed, (rows, observed), *scalars)
                 )
 
+    def _scalars(self, totals: Totals, turn: Any) -> tuple[Totals, Turn | None]:
+        by_term = np.resize(totals.term_targets, self._terms)  # evaluation has one, and reads none
+        totals = jax.tree.map(np.float32, totals._replace(term_targets=by_term))  # type: ignore[arg-type]
+        return totals, turn and Turn(*np.array(turn, np.uint32))
+
     def _over_rows(
-        self, name: str, sums: PyTree, model: Decoder, frozen: Decoder | None, update: Update
+        self, sums: PyTree, model: Decoder, fixed: Fixed, update: Update, turn: Any
     ) -> PyTree:
-        totals = Totals(*np.float32(update.totals))
+        name, frozen = "accumulate" if turn else "measure", fixed.frozen
+        scalars = self._scalars(update.totals, turn)
         for shape, rows, _, cached in update.micro_batches:
             observed = (cached or {}) if frozen is None else self.observe(frozen, shape, rows)
-            sums = self.compiled[name, shape](sums, model, frozen, (rows, observed), totals)
+            sums = self.compiled[name, shape](sums, model, fixed, (rows, observed), *scalars)
         return sums
 
     def update(
-        self, state: State, partial: Partial, frozen: Decoder | None, update: Update, rate: float
+        self,
+        state: State,
+        partial: Partial,
+        fixed: Fixed,
+        update: Update,
+        turn: tuple[int, int],
+        rate: float,
     ) -> tuple[State, Partial, dict[str, Array]]:
         """Queues a whole update without waiting for it. `state` and `partial` are donated."""
-        partial = self._over_rows("accumulate", partial, state.model, frozen, update)
-        return self.compiled["apply", None](state, partial, np.float32(rate))
+        partial = self._over_rows(partial, state.model, fixed, update, turn)
+        state, partial, metrics = self.compiled["apply", None](state, partial, np.float32(rate))
+        names = *self.objective.metrics(turn[1]), "grad_norm"
+        return state, partial, {name: metrics[name] for name in names}
 
     def evaluate(
-        self, model: Decoder, frozen: Decoder | None, batches: Iterable[Update], totals: Totals
+        self, model: Decoder, fixed: Fixed, batches: Iterable[Update], totals: Totals
     ) -> dict[str, float]:
         """The metrics of one update that held all `batches`, whose totals are given."""
         sums = self.zeros(self.partial.metrics)
         for batch in batches:
-            batch = self.place(batch._replace(totals=totals))
-            sums = self._over_rows("measure", sums, model, frozen, batch)
-        return dict(zip(self.objective.metrics, sums.sum(axis=0).tolist(), strict=True))
+            sums = self._over_rows(
+                sums, model, fixed, self.place(batch._replace(totals=totals)), None
+            )
+        results = dict(zip(self.objective.metrics(), sums.sum(axis=0).tolist(), strict=True))
+        return {name: results[name] for name in self.objective.metrics(None)}

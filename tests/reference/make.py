@@ -397,14 +397,18 @@ def trl_preference_loss(model, reference, pairs, settings):
         return dpo.compute_loss(dpo.model.eval(), dpo.data_collator(rows)).item()
 
 
-def dpo(name, changes):
+def pairs_for(model):
     """A question's rejected answer is the next question's answer."""
-    model, reference, settings = load(name), load(name), DPO | changes
     tokenizer = tokenizer_of(model)
-    pairs = [
+    return [
         (encode(tokenizer, row), encode(tokenizer, row | {"answer": other["answer"]}))
         for row, other in itertools.pairwise(ROWS[:29])
     ]
+
+
+def dpo(name, changes):
+    model, reference, settings = load(name), load(name), DPO | changes
+    pairs = pairs_for(model)
     results = train(model, partial(dpo_loss, model, reference, settings=settings), pairs)
     by_trl = trl_preference_loss(model, reference, pairs[18:], settings)
     return {

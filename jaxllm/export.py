@@ -1,0 +1,89 @@
+"""Writes a checkpoint as a model, an adapter or a merged model, and checks what it wrote."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxllm import cli
+from jaxllm.errors import UserError, choose
+
+_EXACT = 1e-3  # of the largest logit: a float32 export that differs by more is wrong
+
+
+def _export(flags: argparse.Namespace) -> None:
+    import numpy as np
+
+    from jaxllm.model import export, hub, probe
+    from jaxllm.model.pretrained import Pretrained
+    from jaxllm.training.earlier_run import find_run, open_model
+
+    def opened(path: str, merge: str | None = None) -> Pretrained:
+        base, adapter = (flags.base, path) if flags.base else (path, "")
+        model = open_model(base, "The checkpoint", adapter_path=adapter)
+        if merge and not model.adapter:
+            raise UserError(f"{path} has no adapter to merge.")
+        if merge or not model.adapter:
+            model.merge(original=merge == "original")
+        model.open_weights()
+        return model
+
+    dtype = choose("--dtype", flags.dtype, export.DTYPES)
+    out, run = flags.out, find_run(flags.checkpoint)
+    if not out:
+        if not run:
+            raise UserError(f"{flags.checkpoint} is no run folder, so name a place with --out.")
+        kinds = [{"trained": "merged", "original": "merged-original"}.get(flags.merge)]
+        kinds += [flags.dtype] * (flags.dtype != "float32")
+        out = run.folder / "exports" / "-".join(filter(None, [str(run.step), *kinds]))
+    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} is in use. Remove it, or give --out another folder.")
+
+    trained = opened(flags.checkpoint)
+    source = opened(flags.checkpoint, flags.merge) if flags.merge else trained
+    tokenizer = hub.load_tokenizer(source.folder) if hub.has_tokenizer(source.folder) else None
+    expected = probe.logits(trained)
+
+    def check(draft: Path) -> None:
+        flags.base = flags.base if source.arch.lora else ""
+        difference, largest = (
+            np.abs(x).max() for x in (probe.logits(opened(str(draft))) - expected, expected)
+        )
+        report = f"Largest logit difference: {difference:.2g}, on logits of up to {largest:.3g}"
+        lossless = flags.dtype == "float32" and flags.merge != "original"
+        if not difference <= (_EXACT if lossless else np.inf) * largest:
+            raise UserError(f"The export is not the checkpoint's model, and was removed. {report}.")
+        print(report)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        description = Path(scratch, "files")  # the export gets its permissions
+        description.mkdir()
+        export.describe(description, source, tokenizer, ())
+        weights = source.adapter.tensors if source.adapter and source.arch.lora else source.tensors
+        export.export(out.resolve(), description, weights, dtype, check)
+    print(out)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("jaxllm.export", description=__doc__)
+    add = parser.add_argument
+    add("checkpoint", metavar="RUN_DIR", help="or RUN_DIR/checkpoints/N, an adapter or a model")
+    add("--out", type=Path, help="a new folder; by default one in RUN_DIR/exports")
+    add("--dtype", default="float32", help="or bfloat16, float16")
+    add(
+        "--merge",
+        nargs="?",
+        const="trained",
+        choices=("trained", "original"),
+        help="add the adapter to the base as training saw it, or to the unquantised original",
+    )
+    add("--base", default="", help="the adapter's base model, if it has moved")
+    flags = parser.parse_args(argv)
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # a GPU may be busy with the run itself
+    with cli.command():
+        _export(flags)
+
+
+if __name__ == "__main__":
+    main()
