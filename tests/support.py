@@ -107,7 +107,10 @@ class Workspace:
         return [recipe, *(f"--config.{key}={value}" for key, value in chosen.items())]
 
     def job(self, changes=None, devices=1):
-        config, _ = cli.parse(argparse.ArgumentParser(), self.flags(changes))
+        return self.job_from(self.flags(changes), devices)
+
+    def job_from(self, flags, devices=1):
+        config, _ = cli.parse(argparse.ArgumentParser(), flags)
         return Job(config, jax.devices()[:devices])
 
     def train(self, changes=None, devices=1):

@@ -78,8 +78,8 @@ def _scales(packed: Packed) -> Float[Array, " blocks"]:
     if packed.group_scales is None:
         return packed.scales
     spread = jnp.repeat(packed.group_scales, GROUP)[: len(packed.scales)]
-    # Adding the offset's zero product first keeps the two roundings that bitsandbytes makes.
-    return lax.reduce_precision(packed.scale_codes[packed.scales] * spread, 8, 23) + packed.offset
+    # No code exceeds 1. The minimum only keeps XLA from fusing two roundings into one.
+    return jnp.minimum(packed.scale_codes[packed.scales] * spread, spread) + packed.offset
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -95,6 +95,6 @@ def dequantise(
     run = math.gcd(block, columns)  # this many neighbours share a scale, wherever the shard lies
     scales = jnp.repeat(_scales(packed), block // run).reshape(shape[0], -1)
     scales = lax.dynamic_slice(scales, (corner[0], corner[1] // run), (rows, columns // run))
-    nibbles = packed.codes[..., None] >> np.array([4, 0], np.uint8) & 15
-    values = jnp.asarray(CODES)[nibbles].reshape(rows, -1, run)
+    nibbles = packed.codes[..., None].astype(jnp.int32) >> (4 - 4 * jnp.arange(2)) & 15
+    values = jnp.asarray(CODES).at[nibbles].get(mode="promise_in_bounds").reshape(rows, -1, run)
     return (values * lax.optimization_barrier(scales)[..., None]).reshape(rows, -1).astype(dtype)
