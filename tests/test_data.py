@@ -90,9 +90,9 @@ def test_the_cache_follows_the_file_the_template_and_the_tokenizer(corpus, token
 
 
 def test_another_run_dir_reuses_the_cache(work, monkeypatch):
-    first = work.job().corpus
+    first = work.job().data.parts[0].corpus
     monkeypatch.setattr(readers, "read_records", None)
-    assert work.job({"run_dir": work.path / "other"}).corpus.folder == first.folder
+    assert work.job({"run_dir": work.path / "other"}).data.parts[0].corpus.folder == first.folder
 
 
 def test_long_text_is_split_and_nothing_is_lost(corpus, tokenizer):

@@ -134,7 +134,7 @@ def test_a_base_model_is_exported_with_its_new_template_and_stop_token(work):
     turns = zip(("user", "assistant"), first.values(), strict=True)
     messages = [{"role": role, "content": content} for role, content in turns]
     ids = AutoTokenizer.from_pretrained(out).apply_chat_template(messages)["input_ids"]
-    assert job.corpus.sequence(0).ids.tolist() == ids[:-1]
+    assert job.data.parts[0].corpus.sequence(0).ids.tolist() == ids[:-1]
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,9 @@ def test_large_updates_are_nearly_all_real_tokens(tmp_path, replicas):
     updates = [build_update(order[n], shapes, replicas) for n in range(30, 40)]
     computed = sum(update.capacity for update in updates)
     assert sum(update.row_tokens for update in updates) > 0.95 * computed
-    assert computed < 0.6 * sum(update.tokens for update in updates)  # the stem is half the text
+    assert computed < 0.6 * sum(
+        update.tokens.total() for update in updates
+    )  # the stem is half the text
 
 
 def numbers(examples):
