@@ -32,7 +32,7 @@ def qwen(config: ConfigDict) -> None:
     config.data.response = "{answer_zh}"
     config.train.batch_size = 32
     config.optimizer.learning_rate = 2e-5
-    config.mesh.tensor = 2
+    config.mesh.update(tensor=2, pipeline=2, context=2)
 
 
 def get_config(preset: str = "small") -> ConfigDict:

@@ -29,7 +29,7 @@ def mathstral(config: ConfigDict) -> None:
     config.dpo.update(beta=0.5, sft_weight=0.2)
     config.train.update(batch_size=512, epochs=3)
     config.optimizer.update(learning_rate=1e-7, b2=0.95, eps=1e-6, weight_decay=0.1)
-    config.optimizer.update(schedule="cosine", warmup_share=0.03, floor=1e-4)
+    config.optimizer.update(schedule="cosine", warmup_share=0.03, floor=1e-4, offload=True)
     config.checkpoint.every = 200
 
 

@@ -9,6 +9,7 @@ Axis letters, used throughout the package:
     N targets                C targets in one chunk    K ids picked per target
     D model width            V vocabulary              L layers
     H query heads            J key/value heads         E head size
+    M rows in a pipeline
 
 On a mesh, H, J and V mean this device's share.
 """
@@ -62,12 +63,16 @@ class Turn(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One replica's part of a micro-batch."""
+    """One replica's part of a micro-batch.
+
+    A pipeline takes M rows at once. `tokens`, `forest` and `owners` then have that as a first axis,
+    and the one list of targets counts tokens and sequences through all of them.
+    """
 
     tokens: Int[Array, " T"]
     forest: Forest
     targets: Targets
-    owners: Int[Array, " T"]  # the number in the update of an example that has this token
+    owners: Int[Array, " T"]  # the number in the update of an example that has it; -1 for padding
     turn: Turn | None = None  # only in training: evaluation and frozen models drop nothing
 
 

@@ -32,11 +32,11 @@ def _export(flags: argparse.Namespace) -> None:
     dtype = choose("--dtype", flags.dtype, export.DTYPES)
     out, run = flags.out, find_run(flags.checkpoint)
     if not out:
-        if not run:
-            raise UserError(f"{flags.checkpoint} is no run folder, so name a place with --out.")
+        if not run or run.folder.remote:
+            raise UserError(f"{flags.checkpoint} is no local run, so name a place with --out.")
         kinds = [{"trained": "merged", "original": "merged-original"}.get(flags.merge)]
         kinds += [flags.dtype] * (flags.dtype != "float32")
-        out = run.folder / "exports" / "-".join(filter(None, [str(run.step), *kinds]))
+        out = run.folder.local / "exports" / "-".join(filter(None, [str(run.step), *kinds]))
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is in use. Remove it, or give --out another folder.")
 

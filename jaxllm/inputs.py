@@ -4,10 +4,10 @@ import contextlib
 import functools
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 import grain
+import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from jaxllm.data import mixture_file
@@ -27,7 +27,11 @@ from jaxllm.objectives.distill import Distill
 from jaxllm.objectives.dpo import Dpo
 from jaxllm.objectives.layerskip import LayerSkip
 from jaxllm.objectives.sft import Sft
+from jaxllm.parallel.hardware import Hardware
+from jaxllm.parallel.runtime import PLATFORMS
+from jaxllm.storage import Folder
 from jaxllm.training.earlier_run import open_model
+from jaxllm.training.request import Models, Request, Wishes, Work
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +74,12 @@ class Inputs:
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
-        self.cache_dir = Path(config.cache_dir).expanduser()
+        self.cache = Folder(config.cache_dir)
+        self.frozen_mode = config.train.get("frozen", "inline")
+        choose("train.frozen", self.frozen_mode, dict.fromkeys(("auto", "cache", "inline")))
         self.model = _trained_model(config)
         self.vocabulary = self.model.arch.vocabulary
-        self._sources = self._entries("train", config.data.label_mask)
-        terms = mixture_file.loss_terms(config.data.terms, self._sources)
+        terms = mixture_file.loss_terms(config.data.terms)
 
         # A recipe picks its objective by having that objective's section.
         self.objective: Objective = Sft(terms=terms)
@@ -91,7 +96,41 @@ class Inputs:
             self.frozen = self.model if self.objective.needs_reference else None
         elif "layerskip" in config:
             self.objective = LayerSkip(self.model.arch.layers, **config.layerskip, terms=terms)
-        self._preparer = Preparer(lambda: self.tokenizer, self.vocabulary, self.cache_dir)
+        self._preparer = Preparer(lambda: self.tokenizer, self.vocabulary, self.cache)
+
+    @property
+    def most_work(self) -> Work:
+        """With every sequence at the length limit, and all of it targets. It needs no data."""
+        length, sides = self.config.data.max_length, 2 if "dpo" in self.config else 1
+        tokens = self.config.train.batch_size * max(1, len(self.objective.terms)) * sides * length
+        return Work(tokens, tokens, sides * length, length)
+
+    def request(self, hardware: Hardware, devices: int, work: Work) -> Request:
+        """It counts on the frozen model's cache wherever the settings allow one."""
+        config, arch = self.config, self.model.arch
+        types = {"auto": PLATFORMS[hardware.platform].dtype, "float32": "float32"}
+        dtype = jnp.dtype(
+            choose("model.dtype", config.model.dtype, types | {"bfloat16": "bfloat16"})
+        )
+        frozen = self.frozen.start if self.frozen else None
+        cached = frozen is not None and self.frozen_mode != "inline"
+        if frozen and cached and not self.objective.observation(frozen.width, dtype).sufficient:
+            if self.frozen_mode == "cache":
+                raise UserError("train.frozen=cache needs a distill.top_k below the vocabulary.")
+            cached = False
+        shares_base = self.frozen is self.model and arch.lora is not None
+        wishes = Wishes(
+            config.mesh.to_dict(),
+            dtype,
+            config.model.attention,
+            config.model.recompute,
+            config.train.row_tokens,
+            config.model.offload,
+            config.optimizer.offload,
+            self.objective.shares_prefixes,
+        )
+        models = Models(arch, frozen, cached, shares_base, self.objective.exits(1))
+        return Request(models, wishes, work, hardware, devices)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -125,9 +164,10 @@ class Inputs:
 
     @functools.cached_property
     def data(self) -> Mixture:
-        names = self.objective.terms or self._sources
-        parts = [self._part(name, self._sources[name], "data.train") for name in names]
-        return Mixture(parts, bool(self.objective.terms))
+        sources, terms = self._entries("train", self.config.data.label_mask), self.objective.terms
+        mixture_file.check_terms(terms, sources)
+        parts = [self._part(name, sources[name], "data.train") for name in terms or sources]
+        return Mixture(parts, bool(terms))
 
     @functools.cached_property
     def held_out(self) -> Mixture | None:

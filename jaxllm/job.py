@@ -4,14 +4,11 @@ import contextlib
 import functools
 import itertools
 import logging
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from jaxllm import settings
@@ -20,19 +17,19 @@ from jaxllm.data.packing import Example
 from jaxllm.errors import UserError, choose
 from jaxllm.files import digest_of, new_folder, source_digest
 from jaxllm.inputs import Inputs
-from jaxllm.model import export, hub, tensors
-from jaxllm.model.decoder import Decoder, base, trained
+from jaxllm.model import export, hub, peft, tensors
 from jaxllm.model.pretrained import Pretrained
-from jaxllm.model.weights import named_values
-from jaxllm.parallel import runtime
-from jaxllm.training import memory, run_dir
-from jaxllm.training.checkpoints import Checkpoints
+from jaxllm.parallel import hardware, hosts, runtime
+from jaxllm.storage import Folder
+from jaxllm.training import run_dir, sizing, startup
+from jaxllm.training.checkpoints import Checkpoint, Saver, complete_steps
 from jaxllm.training.frozen import Backlog, FrozenCache
 from jaxllm.training.loop import Loop
 from jaxllm.training.metrics import Metrics, start_wandb
 from jaxllm.training.optimizer import Optimizer, State
-from jaxllm.training.plan import Plan, Wishes, check_attention, compute_type, make_plan
-from jaxllm.training.step import Fixed, Programs
+from jaxllm.training.plan import Plan, make_plan
+from jaxllm.training.request import Request, Work
+from jaxllm.training.step import Programs
 
 log = logging.getLogger(__name__)
 
@@ -46,56 +43,57 @@ _DECISIVE = (
     "train.batch_size",
     "data.shuffle",
 )
+# Hosts may keep these in different places.
+_PLACES = (".path", ".adapter", "data.train", "data.eval", "_mask", ".template", "cache_dir")
+
+
+def check_hosts_agree(config: ConfigDict) -> None:
+    """Before any work. The data and the models follow once they are open."""
+    if jax.process_count() > 1:
+        chosen = {key: x for key, x in settings.flatten(config) if not key.endswith(_PLACES)}
+        code = {"jaxllm's code": source_digest(".", "*"), "devices": jax.local_device_count()}
+        hosts.require_same(run_dir.versions() | code | chosen)
 
 
 class Job(Inputs):
+    """All hosts create one, and call the same methods."""
+
     def __init__(self, config: ConfigDict, devices: Sequence[jax.Device] = ()) -> None:
-        runtime.configure(Path(config.cache_dir).expanduser())
-        options = dict(config.optimizer)
-        self._carry = options.pop("state")
+        runtime.cache_compilations(Folder(config.cache_dir).address("xla"))
+        options = {key: x for key, x in config.optimizer.items() if key not in ("state", "offload")}
+        self.optimizer, self._carry = Optimizer(**options), config.optimizer.state
         choose("optimizer.state", self._carry, dict.fromkeys(("fresh", "carry", "auto")))
-        self.optimizer = Optimizer(**options)
         self.export_dtype = choose("export.dtype", config.export.dtype, export.DTYPES)
-        self._frozen_mode = config.train.get("frozen", "inline")
-        choose("train.frozen", self._frozen_mode, dict.fromkeys(("auto", "cache", "inline")))
         super().__init__(config)
-        self.run_dir = Path(config.run_dir).expanduser()
+        self.run_dir = Folder(config.run_dir)
         self.devices = devices or jax.devices()
-        self.dtype = compute_type(config.model.dtype, self.devices[0])
+        self.hardware = hardware.of(jax.local_devices()[0])
 
     @property
     def _models(self) -> dict[str, Pretrained]:
         teacher = {"teacher": self.frozen} if self.frozen and self.frozen is not self.model else {}
         return {"model": self.model} | teacher
 
-    def plan(self, cached: bool = False, device_bytes: int = 0) -> Plan:
-        """`cached` says that the frozen model will not be in memory during training."""
-        config = self.config
-        wishes = Wishes(
-            config.mesh,
-            self.dtype,
-            config.model.attention,
-            config.model.recompute,
-            config.train.row_tokens,
-            self.objective.shares_prefixes,
-        )
-        data, held_out, arch = self.data, self.held_out or self.data, self.model.arch
-        shares_base = self.frozen is self.model and arch.lora is not None
-        frozen = self.frozen.start if self.frozen else None
-        return make_plan(
-            memory.Models(arch, frozen, cached, shares_base, self.objective.exits(1)),
-            wishes,
-            self.devices,
-            device_bytes or memory.device_bytes(self.devices[0]),
-            self._sample,
-            Shape(*map(max, data.largest, held_out.largest)),
-            max(data.longest, held_out.longest),
-            self.steps,
-        )
-
     @functools.cached_property
     def _sample(self) -> list[list[Example]]:
         return self.sample(self.steps)
+
+    @property
+    def _largest(self) -> Shape:
+        return Shape(*map(max, self.data.largest, (self.held_out or self.data).largest))
+
+    def _request(self, inline: bool = False) -> Request:
+        sizes = ((sum(e.length for e in x), sum(e.targets for e in x)) for x in self._sample)
+        longest = max(self.data.longest, (self.held_out or self.data).longest)
+        work = Work(*max(sizes), self._largest.tokens, longest)
+        request = self.request(self.hardware, len(self.devices), work)
+        return request._replace(models=request.models._replace(cached=False)) if inline else request
+
+    def plan(self, inline: bool = False) -> Plan:
+        """`inline` keeps the frozen model in memory, whatever the settings allow."""
+        return make_plan(
+            self._request(inline), self.devices, self._sample, self._largest, self.steps
+        )
 
     def programs(self, plan: Plan) -> Programs:
         return Programs(plan, self.objective, self.optimizer)
@@ -114,13 +112,14 @@ class Job(Inputs):
     def _identity(self) -> dict[str, Any]:
         identity: dict[str, Any] = {"objective": type(self.objective).__name__.lower()}
         identity |= {k: v for k, v in settings.flatten(self.config) if k.startswith(_DECISIVE)}
+        del identity["optimizer.offload"]
         identity["the tokens of data.train"] = self.data.digest
         if terms := self.objective.terms:
             identity["data.terms"] = list(terms.values())
         if lora := self.model.arch.lora:
             identity |= {f"lora.{key}": str(value) for key, value in lora._asdict().items()}
         for name, source in self._models.items():
-            identity[f"the weights at {name}.path"] = source.digest(self.cache_dir)
+            identity[f"the weights at {name}.path"] = source.digest(self.cache.local)
             identity[f"the {name}'s config"] = digest_of(source.arch.config_fields)
             if source.arch.nf4:
                 identity[f"{name}.quantize"] = str(source.arch.nf4)
@@ -143,126 +142,149 @@ class Job(Inputs):
 
     def _frozen_cache(self, done: int, last: int) -> tuple[FrozenCache | None, Backlog]:
         """The cache, if the run is to use one, and what it lacks for these updates."""
-        if not self.frozen or self._frozen_mode == "inline":
+        request = self._request()
+        if not (self.frozen and request.models.cached):
             return None, []
-        observation = self.objective.observation(self.frozen.arch.width, self.dtype)
-        if not observation.sufficient:
-            if self._frozen_mode == "cache":
-                raise UserError("train.frozen=cache needs a distill.top_k below the vocabulary.")
-            return None, []
+        dtype, insist = request.wishes.dtype, self.frozen_mode == "cache"
+        observation = self.objective.observation(self.frozen.arch.width, dtype)
+        weights = self.frozen.digest(self.cache.local), self.frozen.arch.config_fields
         code = source_digest("model", "ops", "objectives")
-        weights = self.frozen.digest(self.cache_dir), self.frozen.arch.config_fields
-        key = digest_of([weights, self.dtype, observation, code])
-        cache = FrozenCache(self.cache_dir / "frozen" / key, observation.record)
-        held_out = self.held_out.evaluation_order() if self.held_out else []
-        needs = itertools.chain(self.order[done:last], held_out)
-        backlog = cache.backlog(needs, must_fit=self._frozen_mode == "auto")
-        if backlog is None:
-            log.info("cache_dir has too little room, so the frozen model runs in every update.")
-            return None, []
-        return cache, backlog
-
-    def _load_fixed(self, plan: Plan, with_frozen: bool) -> Fixed:
-        """A reference that has the trained model's base uses the same arrays."""
-        rest = base(self.model.arch, self.model.loader(plan.mesh, self.dtype))
-        if not (self.frozen and with_frozen):
-            return Fixed(rest, None)
-        shared = named_values(rest) if self.frozen is self.model else {}
-        load = self.frozen.loader(plan.mesh, self.dtype)
-        return Fixed(
-            rest, Decoder(self.frozen.start, lambda w: shared[w] if w in shared else load(w))
+        cache = FrozenCache(
+            self.cache, digest_of([weights, dtype, observation, code]), observation.record
         )
 
-    def _first_state(self, programs: Programs, checkpoints: Checkpoints | None) -> State:
-        if checkpoints and checkpoints.latest:
-            return checkpoints.restore(programs.state)
-        arch, place = self.model.arch, (programs.mesh, jnp.dtype("float32"))
-        model = trained(arch, self.model.loader(*place))
-        if self._carry == "fresh" or not self.model.moments:
-            return programs.start(model, None)
-        *stored, applied = self.model.moments()
-        for moment in stored:
-            tensors.check(moment, named_values(model), "The optimizer's state")
-        first, second = (trained(arch, tensors.loader(m, None, *place)) for m in stored)
-        return programs.start(model, (first, second, applied))
+        def needs() -> Iterator[Example]:
+            held_out = self.held_out.evaluation_order() if self.held_out else []
+            return itertools.chain.from_iterable(itertools.chain(self.order[done:last], held_out))
+
+        if not cache.is_shared():
+            if insist:
+                raise UserError("train.frozen=cache needs a cache_dir that all hosts share.")
+            log.info("The hosts do not share cache_dir, so the frozen model runs in every update.")
+        elif (backlog := cache.backlog(needs, must_fit=not insist)) is not None:
+            return cache, backlog
+        else:
+            log.info("cache_dir has too little room, so the frozen model runs in every update.")
+        return None, []
+
+    def _first_state(self, programs: Programs, done: int) -> State:
+        place = programs.mesh, startup.FLOAT32
+        if done:
+            saved = Checkpoint(self.run_dir.address("checkpoints"), done)
+            loader = tensors.loader(saved.tensors(), None, *place)
+            return startup.load_state(programs, loader, saved.moments())
+        moments = self.model.moments if self._carry != "fresh" else None
+        return startup.load_state(programs, self.model.loader(*place), moments and moments())  # type: ignore[arg-type]
 
     def start(
-        self, checkpoints: Checkpoints | None, last: int, report: Callable[[dict[str, Any]], None]
+        self, done: int, last: int, report: Callable[[dict[str, Any]], None]
     ) -> tuple[Loop, State]:
-        """Does all that precedes the updates from the newest checkpoint up to `last`."""
-        done = checkpoints.latest if checkpoints else 0
+        """Does all that precedes the updates from the checkpoint of update `done` up to `last`."""
+        config = self.config
         cache, backlog = self._frozen_cache(done, last)
-        plan = self.plan(cached=cache is not None)
+        self._planned = plan = self.plan(inline=cache is None)
         log.info(f"{plan}\nCompiling and loading, for updates {done + 1} to {last}")
-        programs = self.programs(plan)
-        # Alone: cuDNN records a CUDA graph on first use, which another thread's work would break.
-        check_attention(plan)
-
-        runs_frozen = self.frozen is not None and (cache is None or bool(backlog))
-        first_state = functools.partial(self._first_state, programs, checkpoints)
-        with ThreadPoolExecutor(1) as pool:  # weights load while the programs compile
-            loads = [pool.submit(self._load_fixed, plan, runs_frozen)]
-            early = None if backlog else pool.submit(first_state)
-            programs.compile(plan.shapes, observe=runs_frozen, evaluate=self.held_out is not None)
-        fixed = loads.pop().result()
-
-        if cache and fixed.frozen and backlog:
-            programs.warm_up(None, fixed)
-            began = time.perf_counter()
-            cache.fill(backlog, programs, fixed.frozen, plan.shapes, self.config.train.batch_size)
-            report({"step": done, "prepass_seconds": time.perf_counter() - began})
-            fixed = fixed._replace(frozen=None)  # frees it, before the trained model arrives
-        state = early.result() if early else first_state()
-        programs.warm_up(state.model, fixed)
+        programs, prepass = self.programs(plan), None
+        if cache and backlog:
+            prepass = functools.partial(cache.fill, backlog, programs, config.train.batch_size)
+        frozen = self.frozen if prepass or not cache else None
+        first_state = functools.partial(self._first_state, programs, done)
+        fixed, state, seconds = startup.start(
+            programs, self.model, frozen, first_state, self.held_out is not None, prepass
+        )
+        if prepass:
+            report({"step": done, "prepass_seconds": seconds})
         loop = Loop(
             programs,
-            plan,
             fixed,
             cache,
             self.data.names,
             self.order,
-            self.config.seed,
+            config.seed,
             self.steps,
             self.held_out,
-            self.config.train.eval_every,
-            self.config.checkpoint.every,
-            self.config.train.profile_step,
-            self.run_dir / "profile",
+            config.train.eval_every,
+            config.checkpoint.every,
+            config.train.profile_step,
+            self.run_dir.local / "profile",
         )
         return loop, state
 
-    def _describe_model(self) -> None:
-        """Stores all of the export but its weights, so that a checkpoint is a whole model."""
-        tokenizer = self.tokenizer if hub.has_tokenizer(self.model.folder) else None
-        with new_folder(self.run_dir / run_dir.MODEL_FILES) as draft:
-            export.describe(draft, self.model, tokenizer, self.data.stops)
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turns running out of device memory into advice, and a lost host into a message."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            reason = str(error)[:200]
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise UserError(
+                    f"The device ran out of memory. ({reason})\n{sizing.after_running_out(*self._planned[:2])}"
+                ) from None
+            if jax.process_count() > 1 and any(
+                x in str(error) for x in ("Gloo", "NCCL", "UNAVAILABLE")
+            ):
+                raise UserError(
+                    f"Lost another host. The same command resumes. ({reason})"
+                ) from None
+            raise
 
-    def train(self) -> Path:
+    def _claim(self, stack: contextlib.ExitStack, identity: dict[str, Any]) -> tuple[str, int]:
+        """The leader takes the run folder. Returns the run's id, and the updates that it holds."""
+        folder, config = self.run_dir, self.config.to_dict()
+        stack.enter_context(run_dir.locked(folder))
+        earlier = run_dir.earlier_record(folder, identity)
+        done = max(complete_steps(folder.address("checkpoints")), default=0)
+        if earlier:
+            self._check_length(done, earlier["steps"])
+        run_id = run_dir.write_record(
+            folder, (earlier or {}).get("id"), identity, self.steps, config
+        )
+        # All of the export but its weights, so that a checkpoint is a whole model.
+        tokenizer = self.tokenizer if hub.has_tokenizer(self.model.folder) else None
+        with new_folder(folder.local / run_dir.MODEL_FILES) as draft:
+            export.describe(draft, self.model, tokenizer, self.data.stops)
+        folder.push(run_dir.MODEL_FILES, stale=["*.json", "*.jinja"])
+        return run_id, done
+
+    def _export(self) -> None:
+        folder = self.run_dir
+        weights = Checkpoint(folder.address("checkpoints"), self.steps).tensors()
+        description = folder.local / run_dir.MODEL_FILES
+        export.export(folder.local / "export", description, weights, self.export_dtype)
+        folder.push("export", stale=[*hub.WEIGHT_FILES, peft.WEIGHTS])
+        folder.push("profile")
+        if folder.remote:
+            shutil.rmtree(folder.local / "export")
+
+    def train(self) -> str:
         """Returns the folder of the exported model."""
-        config = self.config
-        self.plan(cached=self._frozen_mode != "inline")  # fails before any weights are fetched
-        self.open_weights()
-        identity = self._identity()
-        with run_dir.locked(self.run_dir):
-            earlier = run_dir.earlier_record(self.run_dir, identity)
-            checkpoints = Checkpoints(self.run_dir / "checkpoints", config.checkpoint.keep)
-            done = checkpoints.latest
-            if earlier:
-                self._check_length(done, earlier["steps"])
-            run_id = run_dir.write_record(
-                self.run_dir, (earlier or {}).get("id"), identity, self.steps, config.to_dict()
-            )
-            self._describe_model()
+        config, folder = self.config, self.run_dir
+        self.hardware = self.hardware._replace(memory=min(hosts.exchange(self.hardware.memory)))
+        with hosts.together():
+            self._planned = self.plan()  # fails before any weights are fetched
+            self.open_weights()
+            identity = self._identity()
+        held_out = {"the tokens of data.eval": self.held_out and self.held_out.digest}
+        hosts.require_same(identity | held_out | {"the device": self.hardware.name})
+        with contextlib.ExitStack() as stack:
+            run_id, done = hosts.from_leader(lambda: self._claim(stack, identity))
             log.info("\n".join([settings.describe(config), *self.mixture_lines(self.steps)]))
-            wandb = start_wandb(config.wandb, run_id, self.run_dir, config.to_dict())
-            metrics = Metrics(self.run_dir / "metrics.jsonl", done, self.steps, wandb)
-            with contextlib.closing(metrics), memory.explained():
-                if done == self.steps:
-                    log.info(f"All {done} updates are done already; exporting again.")
-                else:
-                    loop, state = self.start(checkpoints, self.steps, metrics.write)
-                    loop.run(state, checkpoints, metrics)
-            weights = checkpoints.tensors(self.steps, "model")
-            description = self.run_dir / run_dir.MODEL_FILES
-            export.export(self.run_dir / "export", description, weights, self.export_dtype)
-        return self.run_dir / "export"
+            with hosts.together():
+                if not folder.remote and (run_dir.read_record(folder) or {}).get("id") != run_id:
+                    raise UserError(f"{folder} is not the leader's; run_dir must be shared by all.")
+                own = folder if hosts.is_leader() else None
+                wandb = own and start_wandb(config.wandb, run_id, folder.local, config.to_dict())
+                metrics = Metrics(own, done, self.steps, wandb)
+                stack.callback(metrics.close)
+            evaluated = hosts.exchange(metrics.evaluated)[0]
+            if done == self.steps and (evaluated or not self.held_out):
+                log.info(f"All {done} updates are done already; exporting again.")
+            else:
+                saver = Saver(folder.address("checkpoints"), config.checkpoint.keep)
+                with self._explained():
+                    loop, state = self.start(done, self.steps, metrics.write)
+                    loop.run(state, done, evaluated, saver, metrics)
+                del loop, state
+            hosts.from_leader(self._export)
+        return f"{folder}/export"

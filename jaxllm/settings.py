@@ -11,16 +11,16 @@ from ml_collections import ConfigDict
 from jaxllm.errors import UserError
 
 SAMPLES = Path(__file__).parent / "samples"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxllm")
 PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 
 def defaults(recipe: str) -> ConfigDict:
     """The settings that a recipe starts from. docs/settings.md describes each."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxllm")
     return ConfigDict(
         {
             "run_dir": f"runs/{recipe}",
-            "cache_dir": str(cache),
+            "cache_dir": str(CACHE),
             "seed": 42,
             "model": {
                 "path": "",
@@ -32,6 +32,7 @@ def defaults(recipe: str) -> ConfigDict:
                 "dtype": "auto",
                 "attention": "auto",
                 "recompute": "auto",
+                "offload": False,
             },
             "lora": {"rank": 0, "alpha": 16.0, "dropout": 0.0, "targets": PROJECTIONS},
             "data": {
@@ -70,6 +71,7 @@ def defaults(recipe: str) -> ConfigDict:
                 "decay_all": True,
                 "clip_norm": 1.0,
                 "state": "fresh",
+                "offload": False,
             },
             "mesh": {"data": 0, "fsdp": 0, "tensor": 1, "context": 1, "pipeline": 1},
             "checkpoint": {"every": 100, "keep": 2},
@@ -88,7 +90,6 @@ _RANGES: dict[str, Any] = {
     "between 0 and 1": lambda x: 0 < x < 1,
     "below 2**32": lambda x: x < 2**32,
     "a power of two from 32 to 4096": lambda x: x in [2**n for n in range(5, 13)],
-    "1, since this axis is not supported yet": lambda x: x == 1,
 }
 _LIMITS = {
     "above 0": (
@@ -117,7 +118,6 @@ _LIMITS = {
     "between 0 and 1": ("distill.skew",),
     "below 2**32": ("seed", "layerskip.rotation"),
     "a power of two from 32 to 4096": ("model.quantize_block",),
-    "1, since this axis is not supported yet": ("mesh.context", "mesh.pipeline"),
 }
 
 
@@ -151,8 +151,8 @@ def validate(config: ConfigDict) -> None:
             and not value
         ):
             raise UserError(f"{key} is empty; it needs a path.")
-        if key in ("run_dir", "cache_dir") and "://" in value:
-            raise UserError(f"{key} is {value}; it must be a local or mounted folder.")
+        if key in ("run_dir", "cache_dir") and "://" in value and not value.startswith("gs://"):
+            raise UserError(f"{key} is {value}; it must be a local or mounted folder, or gs://...")
     if config.model.quantize and not config.lora.rank:
         raise UserError("A quantised model cannot learn. Set lora.rank, or model.quantize=''.")
     if config.model.adapter and config.model.init == "random":

@@ -6,22 +6,29 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grain
-import jax
 import numpy as np
 
 from jaxllm.batch import Row, Shape, TokenSequence, Totals
 from jaxllm.data.packing import Deal, Example, pack
-from jaxllm.data.rows import lay_out
+from jaxllm.data.rows import for_pipeline, lay_out, stacked
 
 _GOLDEN = (5**0.5 - 1) / 2
 
 
+class Seats(NamedTuple):
+    """The rows of a micro-batch."""
+
+    replicas: int
+    stages: int = 1  # each replica has this many
+    own: Sequence[int] | None = None  # the replicas that this host feeds; None means all
+
+
 class MicroBatch(NamedTuple):
-    """The arrays have a leading axis of replicas."""
+    """The arrays have a leading axis of this host's replicas."""
 
     shape: Shape
     rows: Row
-    sequences: list[list[TokenSequence]]  # of each row, by group
+    sequences: list[list[TokenSequence]]  # of each replica, by group
     observed: Any = None  # the frozen model's results, if they come from its cache
 
 
@@ -30,12 +37,7 @@ class Update(NamedTuple):
     totals: Totals
     examples: Counter[int]  # by source
     tokens: Counter[int]  # by source, however they are packed
-    row_tokens: int  # tokens in the rows, after sharing and without padding
-    attended: int  # pairs of a query and a key, for counting operations
-
-    @property
-    def capacity(self) -> int:
-        return sum(batch.rows.tokens.size for batch in self.micro_batches)
+    capacity: int  # tokens of all rows, padding included
 
 
 def totals_of(examples: Iterable[Example]) -> Totals:
@@ -45,10 +47,8 @@ def totals_of(examples: Iterable[Example]) -> Totals:
     return Totals(len(counts), targets.sum().item(), first_targets.sum().item(), by_term)  # type: ignore[arg-type]
 
 
-def deal(
-    examples: Sequence[Example], shapes: Sequence[Shape], replicas: int, step: int
-) -> list[Deal]:
-    """Decides each replica's rows, from the index alone.
+def deal(examples: Sequence[Example], shapes: Sequence[Shape], rows: int, step: int) -> list[Deal]:
+    """Decides each row's examples, from the index alone.
 
     Packing favours the first rows with the longest examples, so the rows rotate from update to
     update. The golden ratio falls in step with no mixture's period, so every host sees its shares.
@@ -61,40 +61,43 @@ def deal(
         for e in examples
         for part in itertools.batched(e.sequences, paths)
     ]
-    turn = int(step * _GOLDEN % 1 * replicas)
-    return [d._replace(rows=d.rows[turn:] + d.rows[:turn]) for d in pack(pieces, shapes, replicas)]
+    turn = int(step * _GOLDEN % 1 * rows)
+    return [d._replace(rows=d.rows[turn:] + d.rows[:turn]) for d in pack(pieces, shapes, rows)]
+
+
+def _micro_batch(dealt: Deal, seats: Seats) -> MicroBatch:
+    """Reads the tokens of this host's replicas alone."""
+    parts, sequences = [], []
+    for replica in range(seats.replicas) if seats.own is None else seats.own:
+        members = dealt.rows[replica :: seats.replicas]
+        read = [[sequence for example in row for sequence in example.read()] for row in members]
+        tags = [[(e.number, e.term) for e in row for _ in e.sequences] for row in members]
+        parts.append(for_pipeline(list(map(lay_out, read, itertools.repeat(dealt.shape), tags))))
+        sequences.append(list(itertools.chain(*read)))
+    return MicroBatch(dealt.shape, stacked(parts), sequences)
 
 
 def build_update(
-    examples: Sequence[Example], shapes: Sequence[Shape], replicas: int, step: int = 0
+    examples: Sequence[Example], shapes: Sequence[Shape], seats: Seats, step: int = 0
 ) -> Update:
-    micro_batches = []
-    row_tokens = attended = 0
-    for shape, members, _ in deal(examples, shapes, replicas, step):
-        sequences = [[s for example in row for s in example.read()] for row in members]
-        labels = [[(e.number, e.term) for e in row for _ in e.sequences] for row in members]
-        rows = list(map(lay_out, sequences, itertools.repeat(shape), labels))
-        for row in rows:
-            used = int(row.targets.sources.max()) + 1 if row.targets.weights[0] else 0
-            row_tokens += used
-            attended += int(row.forest.positions[:used].sum(dtype=np.int64)) + used
-        stacked = jax.tree.map(lambda *parts: np.stack(parts), *rows)
-        micro_batches.append(MicroBatch(shape, stacked, sequences))
+    rows = seats.replicas * seats.stages
+    micro_batches = [_micro_batch(dealt, seats) for dealt in deal(examples, shapes, rows, step)]
+    capacity = rows * sum(batch.shape.tokens for batch in micro_batches)
     tokens: Counter[int] = Counter()
     for example in examples:
         tokens[example.source] += example.tokens
     counts = Counter(example.source for example in examples)
-    return Update(micro_batches, totals_of(examples), counts, tokens, row_tokens, attended)
+    return Update(micro_batches, totals_of(examples), counts, tokens, capacity)
 
 
 def prefetch(
     order: grain.MapDataset,
     shapes: Sequence[Shape],
-    replicas: int,
+    seats: Seats,
     finish: Callable[[Update], Update] | None = None,
     span: slice = slice(None),
 ) -> Iterator[Update]:
     """Packs a span of the updates, and passes them through `finish`, on a background thread."""
-    updates = order.map_with_index(lambda n, batch: build_update(batch, shapes, replicas, n))[span]
+    updates = order.map_with_index(lambda n, batch: build_update(batch, shapes, seats, n))[span]
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
     return iter((updates.map(finish) if finish else updates).to_iter_dataset(options))

@@ -95,18 +95,23 @@ def entries(default: Entry, setting: str) -> dict[str, Entry]:
     }
 
 
-def loss_terms(text: str, sources: Mapping[str, Entry]) -> dict[str, float]:
-    """Reads data.terms, which is empty or else gives every source its weight in the loss."""
+def loss_terms(text: str) -> dict[str, float]:
+    """Reads data.terms."""
     pairs = [item.partition("=") for item in text.split(",") if item.strip()]
     terms = {name.strip(): _number(x, f"data.terms: {name}'s weight") for name, _, x in pairs}
-    if terms and (terms.keys() != sources.keys() or len(terms) < len(pairs)):
+    if len(terms) < len(pairs):
+        raise UserError(f"data.terms is {text!r}, and names a source twice.")
+    return terms
+
+
+def check_terms(terms: Mapping[str, float], sources: Mapping[str, Entry]) -> None:
+    if terms and terms.keys() != sources.keys():
         found = f"the sources {', '.join(sources)}" if any(sources) else "no named sources"
         raise UserError(
-            f"data.terms is {text!r}, but data.train has {found}. Name each once, or set "
+            f"data.terms names {', '.join(terms)}, but data.train has {found}. Name each, or set "
             "data.terms='' for a single mean."
         )
     if terms and len({entry.weight for entry in sources.values()}) > 1:
         raise UserError(
             "With data.terms every source gives a whole batch, so remove their weights."
         )
-    return terms

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 from tqdm import tqdm
 
 from jaxllm.data import pickled, readers, sources, token_files, windows
@@ -19,6 +18,7 @@ from jaxllm.data.windows import Documents, Windows
 from jaxllm.data.workers import Workers
 from jaxllm.errors import UserError
 from jaxllm.files import digest_of, file_digest, new_folder, source_digest
+from jaxllm.storage import Folder
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +53,9 @@ def _groups(files: Sequence[Source]) -> list[list[Source]]:
 
 
 class Preparer:
-    def __init__(self, get_tokenizer: Callable[[], Any], vocabulary: int, cache_dir: Path) -> None:
+    def __init__(self, get_tokenizer: Callable[[], Any], vocabulary: int, cache: Folder) -> None:
         self._tokenizer = get_tokenizer  # token files need none
-        self._vocabulary, self._cache_dir = vocabulary, cache_dir
+        self._vocabulary, self._cache, self._cache_dir = vocabulary, cache, cache.local
         self._code = source_digest("data")
 
     @functools.cached_property
@@ -68,11 +68,24 @@ class Preparer:
         contents = [(file.kind, file_digest(file.path, self._cache_dir)) for file in files]
         return self._cache_dir / "tokens" / digest_of([contents, made_with, self._code])
 
+    def _build(self, folder: Path, write: Callable[[], None], wait: bool = True) -> None:
+        """Unless the cache has it, or (without `wait`) another process is at it."""
+        name, finished = f"tokens/{folder.name}", (folder / windows.SUMMARY).exists
+        if finished():
+            return
+        with self._cache.lock(f"{name}.lock", wait) as held:
+            if held and not finished():
+                self._cache.pull(name)
+            if held and not finished():
+                write()
+                self._cache.push(name)
+
     def _corpus(self, folder: Path, chunks: Iterable[Chunk], what: str) -> Corpus:
-        with filelock.FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                with new_folder(folder) as draft:
-                    write_corpus(draft, _counted(chunks, what))
+        def write() -> None:
+            with new_folder(folder) as draft:
+                write_corpus(draft, _counted(chunks, what))
+
+        self._build(folder, write)
         return Corpus(folder)
 
     def _windows(
@@ -88,12 +101,8 @@ class Preparer:
                 label = f"{what}, part {number + 1} of {len(groups)}"
                 return _counted(workers.map(Encoder.documents, records), label)
 
-            finished = (folders[number] / windows.SUMMARY).exists
-            lock = filelock.FileLock(folders[number].with_suffix(".lock"), blocking=wait)
-            if not finished():
-                with contextlib.suppress(filelock.Timeout), lock:
-                    if not finished():
-                        windows.write_stream(folders[number], after)
+            folder = folders[number]
+            self._build(folder, lambda: windows.write_stream(folder, after), wait)
 
         for number, group in enumerate(groups):
             any_length = rules._replace(max_length=0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -31,7 +32,7 @@ def lay_out(
     def zeros(size: int, dtype: type = np.int32) -> Any:
         return np.zeros(size, dtype)
 
-    tokens, positions, owners = (zeros(shape.tokens) for _ in range(3))
+    tokens, positions, owners = zeros(shape.tokens), zeros(shape.tokens), zeros(shape.tokens) - 1
     ends: Any = np.arange(1, shape.tokens + 1, dtype=np.int32)  # padding sees itself alone
     path_lengths = zeros(shape.paths)
     path_tokens = zeros(shape.gathered) if shape.gathered else None
@@ -64,3 +65,21 @@ def lay_out(
 
     forest = Forest(positions, ends, path_lengths, path_tokens)
     return Row(tokens, forest, Targets(sources, labels, weights, groups, terms), owners)
+
+
+def stacked[T](items: Sequence[T]) -> T:
+    return jax.tree.map(lambda *parts: np.stack(parts), *items)
+
+
+def for_pipeline(rows: Sequence[Row]) -> Row:
+    """Several rows as one replica's part of a micro-batch."""
+    if len(rows) == 1:
+        return rows[0]
+    row = stacked(rows)
+    numbers = np.arange(len(rows), dtype=np.int32)[:, None]
+    targets = row.targets._replace(
+        sources=row.targets.sources + numbers * row.tokens.shape[1],
+        groups=row.targets.groups + numbers * row.forest.path_lengths.shape[1],
+    )
+    used_first = np.argsort(targets.weights.ravel() == 0, kind="stable")
+    return row._replace(targets=Targets(*(field.ravel()[used_first] for field in targets)))

@@ -12,6 +12,7 @@ from jaxllm.errors import UserError
 from jaxllm.model.nf4 import Nf4
 from jaxllm.model.rope import Rope, make_rope
 from jaxllm.model.weights import Weight
+from jaxllm.parallel import pipeline
 
 type Axis = tuple[str, int]  # a logical axis and its size
 
@@ -46,6 +47,7 @@ class Architecture:
     clip: float | None = None  # bound on queries, keys and values
     nf4: Nf4 | None = None  # of all projections
     lora: Lora | None = None
+    stages: int = 1  # of the pipeline, which decides the order in which layers are stacked
 
     @property
     def plain(self) -> "Architecture":
@@ -57,7 +59,12 @@ class Architecture:
     @property
     def config_fields(self) -> dict[str, Any]:
         """Those that config.json decides. Run folders hold a digest of them."""
-        return {k: v for k, v in dataclasses.asdict(self).items() if k not in ("nf4", "lora")}
+        fields = dataclasses.asdict(self)
+        return {key: x for key, x in fields.items() if key not in ("nf4", "lora", "stages")}
+
+    @property
+    def layer_axis(self) -> tuple[str, tuple[int, ...]]:
+        return "layers", pipeline.stacking(self.layers, self.stages)
 
     @property
     def projections(self) -> dict[str, tuple[Axis, Axis]]:
@@ -101,8 +108,7 @@ class Architecture:
         }
         return halves | {
             f"the {owner}'s width": ("width", self.width),
-            f"the {owner}'s attention heads": ("heads", self.heads),
-            f"the {owner}'s key/value heads": ("heads", self.kv_heads),
+            f"the {owner}'s key/value width": ("heads", self.kv_heads * self.head_size),
             f"the {owner}'s MLP width": ("mlp", self.mlp_width),
             f"the {owner}'s vocabulary": ("vocabulary", self.vocabulary),
         }

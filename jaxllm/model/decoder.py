@@ -1,6 +1,7 @@
 """The decoder. It runs inside `shard_map`, on one row and one device's shards."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.ad_checkpoint import Offloadable, checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxllm.batch import Row
+from jaxllm.batch import Forest, Row
 from jaxllm.model.architecture import Architecture
 from jaxllm.model.linear import Linear, named
 from jaxllm.model.rope import rotate
@@ -21,8 +23,9 @@ from jaxllm.ops.attention_cudnn import KERNEL_PRIMITIVE
 from jaxllm.ops.head import Head
 from jaxllm.ops.matmul import whole
 from jaxllm.ops.visibility import ATTENTION_RESULTS
-from jaxllm.parallel import collectives
-from jaxllm.parallel.mesh import FSDP
+from jaxllm.parallel import collectives, heads, pipeline
+from jaxllm.parallel.collectives import SEQUENCE
+from jaxllm.parallel.mesh import CONTEXT, FSDP
 
 # By what the backward pass recomputes: the named results that a layer keeps besides its input.
 # Norms, activations and gathered weights are never kept.
@@ -41,30 +44,33 @@ class Execution(NamedTuple):
     attention: Attention
     recompute: str
     head_chunk: int
+    offload: bool = False  # what the backward pass needs waits in host memory
 
 
 class Route(NamedTuple):
     """Which layers each token passes over, and after which of them its state is wanted."""
 
-    skipped: Bool[Array, "L T"] | None
-    slots: Int[Array, " L"]  # each layer's output goes to this slot, and the last to arrive stays
+    skipped: Bool[Array, "L *M T"] | None
+    slots: Int[Array, " L"]  # each layer's output goes to this slot; to none if that is `exits`
     exits: int  # the number of slots
 
 
-def _keep(names: tuple[str, ...]) -> Callable[..., bool]:
+def _keep(how: Execution) -> Callable[..., Any]:
+    names = RECOMPUTE[how.recompute] + ("input",) * how.offload
     by_name = jax.checkpoint_policies.save_only_these_names(*names)
 
-    def policy(primitive: Any, *args: Any, **params: Any) -> bool:
+    def policy(primitive: Any, *args: Any, **params: Any) -> Any:
         # cuDNN's results arise inside JAX's own derivative rule, where we cannot name them.
         if primitive.name == KERNEL_PRIMITIVE:
             return ATTENTION_RESULTS in names
-        return by_name(primitive, *args, **params)
+        kept = by_name(primitive, *args, **params)
+        return Offloadable("device", "pinned_host") if kept and how.offload else kept
 
     return policy
 
 
 class Norm(nnx.Module):
-    def __init__(self, make: Maker, arch: Architecture, name: str, *axes: tuple[str, int]) -> None:
+    def __init__(self, make: Maker, arch: Architecture, name: str, *axes: tuple[str, Any]) -> None:
         self.scale = None if arch.plain_norm else parameter(make, f"{name}.weight", *axes)
         self.epsilon = arch.norm_epsilon
 
@@ -83,11 +89,13 @@ class Layer(nnx.Module):
         linear = functools.partial(Linear, make, arch)
 
         def norm(name: str, size: int = arch.width) -> Norm:
-            return Norm(
-                make, arch, f"model.layers.*.{name}", ("layers", arch.layers), ("vector", size)
-            )
+            return Norm(make, arch, f"model.layers.*.{name}", arch.layer_axis, ("vector", size))
 
-        self.head_size, self.clip = arch.head_size, arch.clip
+        self.heads, self.head_size, self.clip = (
+            (arch.heads, arch.kv_heads),
+            arch.head_size,
+            arch.clip,
+        )
         self.attention_norm = norm("input_layernorm")
         self.q = linear("self_attn.q_proj")
         self.k = linear("self_attn.k_proj")
@@ -102,23 +110,23 @@ class Layer(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "T/tensor D"],
-        angles: Array,
+        x: Float[Array, "T/context/tensor D"],
         attend: Attend,
-        keys: UInt32[Array, " T"] | None,
-    ) -> Float[Array, "T/tensor D"]:
+        keys: UInt32[Array, " T/context"] | None,
+    ) -> Float[Array, "T/context/tensor D"]:
         with jax.named_scope("attention"):
             h = collectives.gather_sequence(self.attention_norm(x))
+            way = heads.split(*self.heads, {axis: collectives.count(axis) for axis in SEQUENCE})
             q, k, v = (
-                linear(h, keys, "projections").reshape(len(h), -1, self.head_size)
+                heads.whole_heads(linear(h, keys, "projections"), way)
                 for linear in (self.q, self.k, self.v)
             )
+            q, k, v = (part.reshape(len(part), -1, self.head_size) for part in (q, k, v))
             if self.clip is not None:
                 q, k, v = (jnp.clip(part, -self.clip, self.clip) for part in (q, k, v))
             if self.q_norm and self.k_norm:
                 q, k = self.q_norm(q), self.k_norm(k)
-            h = attend(rotate(q, angles), rotate(k, angles), v)
-            x = named(x + self.o(h.reshape(len(h), -1), keys), "projections")
+            x = named(x + self.o(heads.across(attend, q, k, v, way), keys), "projections")
         with jax.named_scope("mlp"):
             h = collectives.gather_sequence(self.mlp_norm(x))
             gate, up = self.gate(h, keys, "mlp"), self.up(h, keys, "mlp")
@@ -137,59 +145,76 @@ class Decoder(nnx.Module):
         self.output = None if arch.tied else parameter(make, "lm_head.weight", *table)
 
     @jax.named_scope("embedding")
-    def embed(self, tokens: Int[Array, " T"], dtype: jnp.dtype) -> Float[Array, "T/tensor D"]:
+    def embed(self, tokens: Int[Array, "*M T"], dtype: jnp.dtype) -> Float[Array, "*M t D"]:
         """Moves the looked-up vectors between devices, which are far smaller than the table."""
-        table = self.embedding[...]
-        ids = collectives.gather(tokens, FSDP, 0) - collectives.first_id(len(table))
+        table, tokens = self.embedding[...], collectives.own(tokens, CONTEXT)
+        ids = collectives.gather(tokens.ravel(), FSDP, 0) - collectives.first_id(len(table))
         # Masked by hand: added into a reference, the gradient of mode="fill" wraps negative ids.
         local = jnp.clip(ids, 0, len(table) - 1)
         found = jnp.where((ids == local)[:, None], table[local], 0)
-        return collectives.scatter_sequence(collectives.return_rows(found.astype(dtype)))
+        found = collectives.return_rows(found.astype(dtype))
+        return collectives.scatter_sequence(found.reshape(*tokens.shape, -1))
 
-    def stack(
-        self, x: Float[Array, "T/tensor D"], row: Row, how: Execution, route: Route | None = None
-    ) -> Float[Array, "*exits T/tensor D"]:
-        """Runs the layers. Returns the last one's output, or else the route's slots."""
-        forest, turn, lora = row.forest, row.turn, self.arch.lora
+    def _attention(self, forest: Forest, how: Execution) -> Callable[..., Array]:
+        """Gives attend(layer's number, q, k, v) for one row."""
         angles = self.arch.rope.angles(forest.positions)
         # A window as long as the longest sequence hides nothing.
         windows = [w if w and w < how.attention.longest else None for w in self.arch.windows]
         kinds = list(dict.fromkeys(windows))
         attends = [how.attention.over(forest, window) for window in kinds]
-        # A token's dropout follows its id and position, so sequences can still share a prefix.
-        drops = turn and lora and lora.dropout
-        keys = noise.fold(*turn, row.tokens, forest.positions) if drops else None  # type: ignore[misc]
 
-        policy = _keep(RECOMPUTE[how.recompute])
+        def attend(number: Array, q: Array, k: Array, v: Array) -> Array:
+            kind = jnp.array(list(map(kinds.index, windows)))[number]
+            return lax.switch(kind, attends, rotate(q, angles), rotate(k, angles), v)
 
-        @functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
-        def run(x: Array, layer: Layer, number: Array, kind: Array, skipped: Array | None) -> Array:
-            attend = functools.partial(lax.switch, kind, attends)
-            y = layer(x, angles, attend, None if keys is None else noise.fold(keys, number))
-            return y if skipped is None else jnp.where(skipped[:, None], x, y)
+        return attend
 
-        def step(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
-            (x, exits), (slot, *arguments) = carry, inputs
-            x = run(x, *arguments)
-            return (x, route and lax.dynamic_update_index_in_dim(exits, x, slot, 0)), None
+    def stack(
+        self, x: Float[Array, "*M t D"], row: Row, how: Execution, route: Route | None = None
+    ) -> Float[Array, "*exits *M t D"]:
+        """Runs the layers on this device's t tokens. Gives the last output, or the route's slots."""
+        layers, lora, keys = self.arch.layers, self.arch.lora, None
+        if row.turn and lora and lora.dropout:
+            # A token's dropout follows its id and position, so sequences can still share a prefix.
+            keys = collectives.own(noise.fold(*row.turn, row.tokens, row.forest.positions), CONTEXT)
+        skipped, slots, exits = route or (None, (jnp.arange(layers) < layers - 1).astype(int), 1)
+        skipped = None if skipped is None else collectives.own(skipped, SEQUENCE)
+        recomputed = functools.partial(jax.checkpoint, policy=_keep(how), prevent_cse=False)
 
-        per_layer = (
-            route and route.slots,
-            self.layers,
-            jnp.arange(self.arch.layers),
-            jnp.array([kinds.index(window) for window in windows]),
-            route and jax.tree.map(collectives.own_tokens, route.skipped),
-        )
-        exits = route and jnp.zeros((route.exits, *x.shape), x.dtype)
-        (x, exits), _ = lax.scan(step, (x, exits), per_layer)
-        return x if exits is None else exits
+        def run(x: Array, layer: Layer, number: Array, attend: Callable, at: tuple) -> Array:
+            x = checkpoint_name(x, "input")
+            own_keys = None if keys is None else noise.fold(keys[at], number)
+            y = layer(x, functools.partial(attend, number), own_keys)
+            return y if skipped is None else jnp.where(skipped[number, *at][:, None], x, y)
+
+        if self.arch.stages > 1:
+
+            def tick(x: Array, place: Array, number: Array, which: Array) -> Array:
+                layer = jax.tree.map(operator.itemgetter(place), self.layers)
+                forest = jax.tree.map(operator.itemgetter(which), row.forest)
+                return run(x, layer, number, self._attention(forest, how), (which,))
+
+            results = pipeline.run(recomputed(tick), x, slots, exits)
+            return results if route else results[0]
+
+        one = recomputed(functools.partial(run, attend=self._attention(row.forest, how), at=()))
+
+        def step(carry: tuple, inputs: tuple[Layer, Array]) -> tuple[tuple, None]:
+            x, results = one(carry[0], *inputs), carry[1]
+            slot = slots[inputs[1]]
+            return (x, route and lax.dynamic_update_index_in_dim(results, x, slot, 0)), None
+
+        start = x, route and jnp.zeros((exits + 1, *x.shape), x.dtype)
+        (x, kept), _ = lax.scan(step, start, (self.layers, jnp.arange(layers)))
+        return x if kept is None else kept[:exits]
 
     def states(
         self, row: Row, how: Execution, route: Route | None = None
-    ) -> Float[Array, "*exits T D"]:
+    ) -> Float[Array, "*exits M*T D"]:
         """The normalised state of every token, ready for the head."""
         x = self.stack(self.embed(row.tokens, how.dtype), row, how, route)
-        return collectives.gather_sequence(self.norm(x))
+        x = collectives.gather(self.norm(x), SEQUENCE, -2)
+        return x.reshape(*x.shape[: bool(route)], row.tokens.size, -1)
 
     def head_matrix(self, dtype: jnp.dtype) -> Float[Array, "V D"]:
         table = self.embedding if self.output is None else self.output
@@ -202,6 +227,7 @@ class Decoder(nnx.Module):
         return self.head(self.states(row, how)[row.targets.sources], row.targets.used, how)
 
 
+@functools.cache
 def weights_of(arch: Architecture) -> list[Weight]:
     return list(named_values(Decoder(arch, lambda _: 0)))
 

@@ -32,7 +32,9 @@ class Quantised(nnx.Module):
         for part, form in nf4.layout(self.shape, kind)._asdict().items():
             if form:
                 axes = dense.axes if part == "codes" else ("layers", "vector")
-                weight = Weight(dense.name, (layers, *form[0]), axes, part, form[1])
+                weight = dense._replace(
+                    shape=(layers, *form[0]), axes=axes, part=part, dtype=form[1]
+                )
                 self.parts.append(nnx.Param(make(weight), weight=weight))
 
     def __call__(self, dtype: jnp.dtype) -> Float[Array, "out in"]:
@@ -51,9 +53,12 @@ class Adapter(nnx.Module):
 
     def __init__(self, make: Maker, arch: Architecture, dense: Weight) -> None:
         assert arch.lora
-        layers, outputs, inputs = (
-            ("vector" if axis == "width" else axis, size)
-            for axis, size in zip(dense.axes, dense.shape, strict=True)
+        layers, (_, outputs, inputs) = (
+            arch.layer_axis,
+            (
+                ("vector" if axis == "width" else axis, size)
+                for axis, size in zip(dense.axes, dense.shape, strict=True)
+            ),
         )
         prefix, rank = dense.name.removesuffix(".weight"), ("vector", arch.lora.rank)
         self.a = parameter(make, f"{prefix}.lora_A.weight", layers, rank, inputs)
@@ -78,7 +83,7 @@ class Linear(nnx.Module):
     """One that writes the width sums over the tensor group."""
 
     def __init__(self, make: Maker, arch: Architecture, name: str) -> None:
-        (outputs, inputs), layers = arch.projections[name], ("layers", arch.layers)
+        (outputs, inputs), layers = arch.projections[name], arch.layer_axis
         prefix, module = f"model.layers.*.{name}", name.split(".")[-1]
         dense = Weight.of(f"{prefix}.weight", layers, outputs, inputs)
         self.writes_width = outputs[0] == "width"

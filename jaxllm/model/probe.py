@@ -15,7 +15,7 @@ from jaxllm.model import tensors
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.ops.attention import Attention
-from jaxllm.parallel.mesh import AXES
+from jaxllm.parallel.mesh import make_mesh
 from jaxllm.parallel.runtime import full_precision
 
 TOKENS = 32
@@ -40,8 +40,7 @@ def _one_layer(mesh: jax.sharding.Mesh, model: Decoder, x: Array) -> tuple[Array
 def logits(source: Pretrained) -> Float[np.ndarray, "T V"]:
     """In float32, through the code that training runs. The weights must be open."""
     arch, found = source.arch, source.tensors
-    devices = np.array(jax.local_devices()[:1]).reshape((1,) * len(AXES))
-    mesh = jax.sharding.Mesh(devices, AXES)
+    mesh = make_mesh(jax.local_devices()[:1], {})
     ids = np.random.default_rng(0).integers(arch.vocabulary, size=TOKENS)
     x = found["model.embed_tokens.weight"][tensors.WHOLE][ids].astype(np.float32)
     for layer, window in enumerate(arch.windows):

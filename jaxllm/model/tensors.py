@@ -87,7 +87,7 @@ def check(tensors: Tensors, weights: Iterable[Weight], owner: str) -> list[str]:
     others = dict(tensors)
     for weight in weights:
         expected = weight.shape[weight.stacked :]
-        for name in weight.tensor_names:
+        for name in dict.fromkeys(weight.tensor_names):
             if (tensor := others.pop(name, None)) is None:
                 raise UserError(f"{owner} lacks the tensor {name}.")
             if str(tensor.dtype) not in FLOATS.values() or tensor.shape != expected:
@@ -106,7 +106,8 @@ def _shard(tensors: Tensors, weight: Weight, dtype: np.dtype, index: Index) -> n
         layer[...] = tensors[name][index[weight.stacked :]]
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(fill, shard if weight.stacked else shard[None], weight.tensor_names))
+        names = weight.tensor_names[index[0] if weight.stacked else slice(None)]
+        list(pool.map(fill, shard if weight.stacked else shard[None], names))
     return shard
 
 
@@ -126,16 +127,19 @@ def _packed_layers(tensors: Tensors, weight: Weight, kind: nf4.Nf4) -> dict[str,
     return stacks
 
 
-def loader(tensors: Tensors, kind: nf4.Nf4 | None, mesh: Mesh, dtype: jnp.dtype) -> Maker:
-    """The host holds one weight's shards at a time."""
+def loader(
+    tensors: Tensors, kind: nf4.Nf4 | None, mesh: Mesh, dtype: jnp.dtype, memory: str | None = None
+) -> Maker:
+    """A host reads its own devices' shards alone, and holds one weight's at a time."""
     parts: dict[str, np.ndarray] = {}
 
     def read(weight: Weight) -> jax.Array:
         shard: Callable = functools.partial(_shard, tensors, weight, weight.stored_as(dtype))
+        shard = functools.cache(shard)  # copies of a shard are read once
         if kind and weight.part:
             parts.update(parts or _packed_layers(tensors, weight, kind))
             shard = parts.pop(weight.part).__getitem__
-        sharding = NamedSharding(mesh, weight.spec)
+        sharding = NamedSharding(mesh, weight.spec, memory_kind=memory)
         return jax.make_array_from_callback(weight.shape, sharding, shard).block_until_ready()
 
     return read

@@ -19,13 +19,17 @@ class Weight(NamedTuple):
     name: str  # the Hugging Face name, with * for the layer's number
     shape: tuple[int, ...]
     axes: tuple[str, ...]  # logical axes, which `RULES` maps to the mesh
+    layers: tuple[int, ...] = ()  # the layer at each place of a stack
     part: str = ""  # of an NF4 matrix: the field of `Packed` that this is
     dtype: str = ""  # and that field's type
 
     @staticmethod
-    def of(name: str, *axes: tuple[str, int]) -> "Weight":
-        names, shape = zip(*axes, strict=True)
-        return Weight(name, shape, names)
+    def of(name: str, *axes: tuple[str, Any]) -> "Weight":
+        """Each axis comes with its size or, for the layers, with their order."""
+        names, sizes = zip(*axes, strict=True)
+        if names[0] == "layers":
+            return Weight(name, (len(sizes[0]), *sizes[1:]), names, sizes[0])
+        return Weight(name, sizes, names)
 
     @property
     def in_adapter(self) -> bool:
@@ -50,9 +54,8 @@ class Weight(NamedTuple):
 
     @property
     def tensor_names(self) -> list[str]:
-        """Its tensors in a checkpoint."""
-        layers = self.shape[0] if self.stacked else 1
-        return [self.name.replace("*", str(layer)) for layer in range(layers)]
+        """Its tensors in a checkpoint, in the order of the stack."""
+        return [self.name.replace("*", str(layer)) for layer in self.layers or (0,)]
 
 
 # Gives a weight its value: an array, or a stand-in such as a shape or a partition spec. None
@@ -60,7 +63,7 @@ class Weight(NamedTuple):
 type Maker = Callable[[Weight], Any]
 
 
-def parameter(make: Maker, name: str, *axes: tuple[str, int]) -> nnx.Param:
+def parameter(make: Maker, name: str, *axes: tuple[str, Any]) -> nnx.Param:
     weight = Weight.of(name, *axes)
     return nnx.Param(make(weight), weight=weight)
 
@@ -76,9 +79,9 @@ def fsdp_axis(matrix: nnx.Param) -> int:
     return axes.index(FSDP) - len(axes)
 
 
-def abstract_weights(mesh: Mesh, dtype: jnp.dtype) -> Maker:
+def abstract_weights(mesh: Mesh, dtype: jnp.dtype, memory: str | None = None) -> Maker:
     return lambda w: jax.ShapeDtypeStruct(
-        w.shape, w.stored_as(dtype), sharding=NamedSharding(mesh, w.spec)
+        w.shape, w.stored_as(dtype), sharding=NamedSharding(mesh, w.spec, memory_kind=memory)
     )
 
 
@@ -99,7 +102,10 @@ def random_weights(mesh: Mesh, dtype: jnp.dtype, seed: int, deviation: float) ->
             return jnp.full(weight.shape, value, weight.stored_as(dtype), device=sharding)
 
         def draw(seed: Array) -> Array:
-            return random_values(weight.name, weight.shape, seed, deviation).astype(dtype)
+            shape = (len(set(weight.layers)), *weight.shape[1:]) if weight.stacked else weight.shape
+            values = random_values(weight.name, shape, seed, deviation).astype(dtype)
+            in_order = weight.layers == tuple(range(len(weight.layers)))
+            return values if in_order else values[jnp.array(weight.layers)]
 
         return jax.jit(draw, out_shardings=sharding)(jnp.uint32(seed))
 

@@ -79,7 +79,7 @@ class Dpo(Objective):
         how: Execution,
     ) -> Sums:
         targets = row.targets
-        groups = jnp.arange(len(row.forest.path_lengths))[:, None] == targets.groups
+        groups = jnp.arange(row.forest.path_lengths.size)[:, None] == targets.groups
 
         def by_answer(values: Float[Array, " N"]) -> Pairs:
             return jnp.where(groups, values * targets.weights, 0).sum(axis=1).reshape(-1, 2)

@@ -65,11 +65,12 @@ class LayerSkip(Objective):
         layers = np.flatnonzero(self.active(step or None))
         return (*super().metrics(step), *(f"loss_exit_{layer}" for layer in layers))
 
-    def skipped(self, row: Row) -> Bool[Array, "L T"] | None:
+    def skipped(self, row: Row) -> Bool[Array, "L *M T"] | None:
         if not (row.turn and self.dropout):
             return None
-        keys = noise.fold(*row.turn, np.uint32(_SALT), jnp.arange(self.layers)[:, None], row.owners)
-        return noise.chance(keys, self.skip_rates[:, None])
+        layers = np.arange(self.layers).reshape(-1, *[1] * row.owners.ndim)
+        keys = noise.fold(*row.turn, np.uint32(_SALT), layers, row.owners)
+        return noise.chance(keys, self.skip_rates[layers])
 
     def loss(
         self,
@@ -85,7 +86,8 @@ class LayerSkip(Objective):
         room = self.exits(row.turn and 1)
         weights = active * self.exit_weights if row.turn else jnp.zeros(self.layers).at[-1].set(1)
         weights /= weights.sum()
-        states = model.states(row, how, Route(self.skipped(row), active.cumsum() - active, room))
+        route = Route(self.skipped(row), jnp.where(active, active.cumsum() - 1, room), room)
+        states = model.states(row, how, route)
 
         # The exits' targets follow each other without gaps, so the head stops after the last.
         targets = self.averaged(row, totals)

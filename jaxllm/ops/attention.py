@@ -13,6 +13,7 @@ from jaxllm.batch import Forest
 from jaxllm.errors import UserError
 from jaxllm.ops import attention_cudnn, attention_splash, attention_xla
 from jaxllm.ops.visibility import visible
+from jaxllm.parallel.hardware import Hardware
 from jaxllm.parallel.runtime import compiler_options, full_precision
 
 type Attend = Callable[
@@ -37,12 +38,10 @@ class Attention(NamedTuple):
         return attention_xla.prepare(forest, window, self.block)
 
 
-def best_backend(device: jax.Device, dtype: jnp.dtype, head_size: int) -> str:
-    if device.platform == "tpu":
+def best_backend(hardware: Hardware, dtype: jnp.dtype, head_size: int) -> str:
+    if hardware.platform == "tpu":
         return "splash"
-    if device.platform == "gpu" and attention_cudnn.supports(device, dtype, head_size):
-        return "cudnn"
-    return "xla"
+    return "cudnn" if hardware.packs and attention_cudnn.supports(dtype, head_size) else "xla"
 
 
 def reference(forest: Forest, window: int | None) -> Attend:

@@ -15,11 +15,8 @@ KERNEL_PRIMITIVE = "dot_product_attention_fwd_wrapper"  # for recomputation poli
 _FEW_PATHS = 16  # up to here, one long row costs less than gathering into short ones
 
 
-def supports(device: jax.Device, dtype: jnp.dtype, head_size: int) -> bool:
-    """Packed offsets need Hopper or later, and 16 bits."""
-    nvidia = "NVIDIA" in device.device_kind
-    fits = dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= 256
-    return nvidia and fits and float(device.compute_capability) >= 9
+def supports(dtype: jnp.dtype, head_size: int) -> bool:
+    return dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= 256
 
 
 def _take(x: Array, index: Int[Array, " n"]) -> Array:

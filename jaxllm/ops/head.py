@@ -10,11 +10,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxllm.parallel import collectives
-from jaxllm.parallel.mesh import TENSOR
+from jaxllm.parallel.mesh import CONTEXT, PIPELINE, TENSOR
 
 type Sums = dict[str, Float[Array, ""]]
 
 _GROUP = 32
+_SHARERS = (PIPELINE, CONTEXT)  # these split the targets, as the tensor group does the vocabulary
 
 
 def top_k(x: Float[Array, "C n"], k: int) -> tuple[Float[Array, "C K"], Int[Array, "C K"]]:
@@ -40,11 +41,11 @@ class Logits(NamedTuple):
         size = self.shard.shape[1]
         local = ids - collectives.first_id(size)
         values = jnp.take_along_axis(self.shard, local, axis=1, mode="clip")
-        return collectives.tensor_sum(jnp.where((local >= 0) & (local < size), values, 0))
+        return collectives.total(jnp.where((local >= 0) & (local < size), values, 0), TENSOR)
 
     def log_prob(self, ids: Int[Array, " C"]) -> Float[Array, " C"]:
         top = collectives.tensor_max(lax.stop_gradient(self.shard).max(axis=1))
-        total = collectives.tensor_sum(jnp.exp(self.shard - top[:, None]).sum(axis=1))
+        total = collectives.total(jnp.exp(self.shard - top[:, None]).sum(axis=1), TENSOR)
         return self.at(ids[:, None])[:, 0] - top - jnp.log(total)
 
     def top_k(self, k: int, below: int) -> tuple[Float[Array, "C K"], Int[Array, "C K"]]:
@@ -75,9 +76,24 @@ class Head(NamedTuple):
     used: Int[Array, ""]  # chunks wholly past this many targets are skipped
     chunk: int
 
+    def _own(self, per_target: PyTree) -> tuple["Head", PyTree]:
+        """This device's targets. They are dealt one by one, so that all get equally many."""
+        count, rank = collectives.count(_SHARERS), collectives.rank(_SHARERS)
+
+        def own(x: Array) -> Array:
+            spare = -len(x) % (count * self.chunk)
+            x = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1))
+            return x.reshape(-1, count, *x.shape[1:])[:, rank]
+
+        hidden, per_target = jax.tree.map(own, (self.hidden, per_target))
+        return self._replace(hidden=hidden, used=-((rank - self.used) // count)), per_target
+
+    def _joined(self, own: Array) -> Array:
+        every = collectives.gather(own[:, None], _SHARERS, 1)
+        return every.reshape(-1, *own.shape[1:])[: len(self.hidden)]
+
     def _loop[T](self, per_target: PyTree, step: Callable[..., T], start: T) -> T:
         """Calls step(first target, chunk of states, chunk of per_target, carry) on used chunks."""
-        assert len(self.hidden) % self.chunk == 0
 
         def body(number: Array, carry: T) -> T:
             first = number * self.chunk
@@ -98,7 +114,10 @@ class Head(NamedTuple):
 
     def map(self, fn: Callable[[Logits, Any], PyTree], per_target: PyTree = None) -> PyTree:
         """Joins fn(logits, per_target) over the chunks. It has no gradient."""
+        head, per_target = self._own(per_target)
+        return jax.tree.map(self._joined, head._map(fn, per_target))
 
+    def _map(self, fn: Callable[[Logits, Any], PyTree], per_target: PyTree) -> PyTree:
         def step(first: Array, hidden: Array, inputs: PyTree, results: PyTree) -> PyTree:
             return jax.tree.map(
                 lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, first, 0),
@@ -141,31 +160,31 @@ class Head(NamedTuple):
 
         That gradient is formed while each chunk's logits are at hand, so they are computed once.
         """
+        own, per_target = self._own(per_target)
 
         @jax.custom_vjp
         def total(hidden: Array, weight: Array) -> Sums:
             def step(_: Array, hidden: Array, inputs: PyTree, sums: Sums) -> Sums:
                 return jax.tree.map(jnp.add, sums, fn(project(hidden, weight), inputs))
 
-            head = Head(hidden, weight, self.used, self.chunk)
+            head = Head(hidden, weight, *own[2:])
             return head._loop(per_target, step, head._zeros(fn, per_target))
 
         total.defvjp(
-            lambda hidden, weight: Head(hidden, weight, self.used, self.chunk)._gradients(
-                fn, per_target
-            ),
+            lambda hidden, weight: Head(hidden, weight, *own[2:])._gradients(fn, per_target),
             lambda gradients, d: tuple((x * d["loss"]).astype(x.dtype) for x in gradients),
         )
-        return total(self.hidden, self.weight)
+        return collectives.total(total(own.hidden, own.weight), _SHARERS)
 
     def log_probs(self, tokens: Int[Array, " N"]) -> Float[Array, " N"]:
         """For losses that are no sum over targets. The backward pass computes the logits again."""
-        return _log_probs(self.hidden, self.weight, self.used, tokens, self.chunk)
+        own, tokens = self._own(tokens)
+        return self._joined(_log_probs(own.hidden, own.weight, own.used, tokens, own.chunk))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _log_probs(hidden: Array, weight: Array, used: Array, tokens: Array, chunk: int) -> Array:
-    return Head(hidden, weight, used, chunk).map(Logits.log_prob, tokens)
+    return Head(hidden, weight, used, chunk)._map(Logits.log_prob, tokens)
 
 
 def _log_probs_backward(chunk: int, saved: tuple, d_log_probs: Array) -> tuple:

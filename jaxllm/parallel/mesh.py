@@ -4,15 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.errors import UserError
 
-DATA, FSDP, TENSOR = AXES = ("data", "fsdp", "tensor")  # slowest links first
-REPLICAS = (DATA, FSDP)  # each position on these axes gets a row of its own
+# Those that exchange the least come first, and so get the slowest links.
+DATA, PIPELINE, FSDP, CONTEXT, TENSOR = AXES = ("data", "pipeline", "fsdp", "context", "tensor")
+REPLICAS = (DATA, FSDP)  # each position on these axes gets examples of its own
+SHARERS = (PIPELINE, CONTEXT, TENSOR)  # the devices along these work on the same examples
 
 RULES: dict[str, str | None] = {
-    "layers": None,
+    "layers": PIPELINE,
     "width": FSDP,  # gathered a layer at a time, just before use
     "heads": TENSOR,
     "mlp": TENSOR,
@@ -20,51 +24,67 @@ RULES: dict[str, str | None] = {
     "vector": None,  # norm scales and output biases are too small to split
 }
 
+type Sizes = Mapping[str, int]
+
 
 def partition(axes: Sequence[str]) -> PartitionSpec:
     return PartitionSpec(*(RULES[axis] for axis in axes))
 
 
-def replicas(mesh: Mesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in REPLICAS)
+def size(sizes: Sizes, axes: Sequence[str]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
 
 
-def make_mesh(
-    devices: Sequence[jax.Device],
-    sizes: Mapping[str, int],
-    dimensions: Mapping[str, tuple[str, int]],
-    wanted_fsdp: int = 1,
-) -> Mesh:
-    """Builds a mesh that uses every device and divides the models.
+def candidates(count: int, asked: Sizes, dimensions: Mapping[str, tuple[str, int]]) -> list[Sizes]:
+    """The meshes that use every device and divide the models, by rising FSDP.
 
     Args:
-        devices: All devices of the job.
-        sizes: The user's size for each mesh axis; 0 leaves data or FSDP to us.
+        count: The job's devices.
+        asked: The user's size for each mesh axis; 0 leaves data or FSDP to us.
         dimensions: By description, the logical axis and size of everything that gets split.
-        wanted_fsdp: The FSDP size below which memory is tight.
     """
-    shape = {axis: max(sizes[axis], 1) for axis in AXES}
-    spare, remainder = divmod(len(devices), math.prod(shape.values()))
+    shape = {axis: max(asked[axis], 1) for axis in AXES}
+    spare, remainder = divmod(count, size(shape, AXES))
     if remainder:
-        asked = " x ".join(f"mesh.{axis}={size}" for axis, size in shape.items())
+        named = " x ".join(f"mesh.{axis}={n}" for axis, n in shape.items() if n > 1)
         raise UserError(
-            f"{asked} does not divide the {len(devices)} device(s) found. Change the mesh; "
+            f"{named} does not divide the {count} device(s) found. Change the mesh; "
             "on a CPU, JAX_NUM_CPU_DEVICES sets the number of devices."
         )
-    if not sizes[FSDP]:
-        widths = [size for axis, size in dimensions.values() if RULES[axis] == FSDP]
-        most = math.gcd(spare, *widths)
-        enough = (n for n in range(wanted_fsdp, most) if most % n == 0)
-        shape[FSDP] = most if sizes[DATA] else next(enough, most)
-        spare //= shape[FSDP]
-    shape[DATA] *= spare
-
-    for description, (logical, size) in dimensions.items():
-        axis = RULES[logical]
-        if axis and size % shape[axis]:
-            fits = math.gcd(*(n for other, n in dimensions.values() if RULES[other] == axis))
+    most = {
+        axis: math.gcd(*(n for logical, n in dimensions.values() if RULES[logical] == axis))
+        for axis in AXES
+    }
+    for description, (logical, length) in dimensions.items():
+        if (axis := RULES[logical]) and length % shape[axis]:
             raise UserError(
-                f"mesh.{axis}={shape[axis]} does not divide {description} ({size}). "
-                f"Use a divisor of {fits}."
+                f"mesh.{axis}={shape[axis]} does not divide {description} ({length}). "
+                f"Use a divisor of {most[axis]}."
             )
-    return jax.make_mesh(tuple(shape.values()), AXES, devices=devices)
+    limit = 1 if asked[FSDP] else math.gcd(spare, most[FSDP])
+    factors = [limit] if asked[DATA] else [n for n in range(1, limit + 1) if limit % n == 0]
+    return [shape | {FSDP: shape[FSDP] * n, DATA: shape[DATA] * spare // n} for n in factors]
+
+
+def make_mesh(devices: Sequence[jax.Device], sizes: Sizes) -> Mesh:
+    """The last axes stay inside a machine, or a TPU slice, for as long as they fit there."""
+    shape = [sizes.get(axis, 1) for axis in AXES]
+    if devices[0].platform != "tpu":
+        grid = np.reshape(sorted(devices, key=lambda d: (d.process_index, d.id)), shape)  # type: ignore[type-var]
+    elif (slices := len({getattr(device, "slice_index", 0) for device in devices})) == 1:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    elif shape[0] % slices:
+        raise UserError(f"mesh.data must be a multiple of the {slices} TPU slices.")
+    else:
+        inside, across = [shape[0] // slices, *shape[1:]], [slices] + [1] * (len(AXES) - 1)
+        grid = mesh_utils.create_hybrid_device_mesh(
+            inside, across, devices, allow_split_physical_axes=True
+        )
+    return Mesh(grid, AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+
+
+def own_replicas(mesh: Mesh) -> list[int]:
+    """Those that have a device on this host."""
+    sharding = NamedSharding(mesh, PartitionSpec(REPLICAS))
+    places = sharding.addressable_devices_indices_map((size(mesh.shape, REPLICAS),))
+    return sorted({index[0].start or 0 for index in places.values()})  # type: ignore[index]

@@ -2,11 +2,12 @@
 
 import os
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
+
+from jaxllm.parallel.hardware import MEMORY_SHARE
 
 
 class Platform(NamedTuple):
@@ -46,12 +47,16 @@ PLATFORMS = {
 }
 
 
-def configure(cache_dir: Path) -> None:
+def reserve_memory() -> None:
     """Call before JAX first touches a device. The user's own JAX settings win."""
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(MEMORY_SHARE))
+
+
+def cache_compilations(compilation_cache: str) -> None:
+    """Call before the first compilation. The user's own JAX settings win."""
     if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir / "xla"))
+        jax.config.update("jax_compilation_cache_dir", compilation_cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 

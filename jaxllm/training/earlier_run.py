@@ -1,6 +1,8 @@
 """Opens whatever a user may name as a model: a checkpoint, an adapter, or a run of ours."""
 
-import json
+import functools
+import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,47 +12,57 @@ from jaxllm.files import digest_of
 from jaxllm.model import hub, peft
 from jaxllm.model.pretrained import Pretrained, RandomWeights
 from jaxllm.model.tensors import Tensors
-from jaxllm.training.checkpoints import Checkpoints
-from jaxllm.training.run_dir import MODEL_FILES
+from jaxllm.storage import Folder
+from jaxllm.training.checkpoints import Checkpoint, complete_steps
+from jaxllm.training.run_dir import MODEL_FILES, read_record
 
 
 class Run:
     """One checkpoint of a run. A run folder stands for its newest."""
 
-    def __init__(self, folder: Path, step: int | None) -> None:
-        self.folder, self.description = folder, folder / MODEL_FILES
-        self._checkpoints = Checkpoints(folder / "checkpoints", read_only=True)
-        self.step = self._checkpoints.latest if step is None else step
+    def __init__(self, folder: Folder, run_id: str, step: int | None) -> None:
+        self.folder, self._id, self.description = folder, run_id, folder.local / MODEL_FILES
+        folder.pull(MODEL_FILES)
+        self._steps = complete_steps(folder.address("checkpoints"))
+        self.step = max(self._steps, default=0) if step is None else step
 
-    def tensors(self, field: str = "model") -> Tensors:
-        if self.step not in self._checkpoints.steps:
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        if self.step not in self._steps:
             raise UserError(f"{self.folder} has no such complete checkpoint.")
-        return self._checkpoints.tensors(self.step, field)
+        return Checkpoint(self.folder.address("checkpoints"), self.step)
 
     def moments(self) -> peft.Moments:
-        applied = self._checkpoints.read(self.step, {"applied": 0})["applied"]
-        return self.tensors("first_moment"), self.tensors("second_moment"), int(applied)
+        return self.checkpoint.moments()
 
     def digest(self, cache_dir: Path) -> str:
-        return digest_of([json.loads((self.folder / "run.json").read_bytes())["id"], self.step])
+        return digest_of([self._id, self.step])
+
+
+@functools.cache
+def _copies() -> tempfile.TemporaryDirectory:
+    """For the small files of runs in a bucket. It goes when the process ends."""
+    return tempfile.TemporaryDirectory()
 
 
 def find_run(path: str) -> Run | None:
     """If `path` is a run folder, or one of its checkpoints."""
-    folder, step = Path(path).expanduser(), None
-    if folder.name.isdigit() and folder.parent.name == "checkpoints":
-        folder, step = folder.resolve().parents[1], int(folder.name)
-    return Run(folder, step) if (folder / "run.json").is_file() else None
+    step = None
+    if found := re.fullmatch(r"(|.*/)checkpoints/(\d+)/*", path):
+        path, step = found[1] or ".", int(found[2])
+    folder = Folder(path, Path(_copies().name)) if path.startswith("gs://") else Folder(path)
+    record = read_record(folder) if folder.local.is_dir() or path.startswith("gs://") else None
+    return record and Run(folder, record["id"], step)  # type: ignore[return-value]
 
 
 class _FullRun(Pretrained):
     def __init__(self, run: Run, setting: str, overrides: Mapping[str, Any]) -> None:
         super().__init__(str(run.description), setting, overrides)
         self._run, self.moments = run, run.moments
-        self._path = self.address = str(run.folder.resolve() / "checkpoints" / str(run.step))
+        self._path = self.address = run.folder.address(f"checkpoints/{run.step}")
 
     def _find_tensors(self) -> Tensors:
-        return self._run.tensors()
+        return self._run.checkpoint.tensors()
 
     def _base_digest(self, cache_dir: Path) -> str:
         return self._run.digest(cache_dir)
@@ -63,7 +75,7 @@ def _find_adapter(path: str, setting: str) -> peft.Adapter | None:
         return None
     if not run:
         return peft.read(folder)
-    tensors = run.tensors()
+    tensors = run.checkpoint.tensors()
     return peft.Adapter(
         folder, *peft.read_config(folder, tensors), tensors, run.digest, run.moments
     )

@@ -1,9 +1,12 @@
 """A frozen model runs once: its results for each sequence are kept in a tensorstore."""
 
+import base64
 import itertools
+import math
 import shutil
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import uuid
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grain
@@ -12,12 +15,14 @@ import numpy as np
 import tensorstore as ts
 from tqdm import tqdm
 
-from jaxllm.batch import Shape, Targets
+from jaxllm.batch import Targets
 from jaxllm.data.loader import MicroBatch, Update, prefetch
 from jaxllm.data.packing import Example
 from jaxllm.errors import UserError
+from jaxllm.files import write_text
 from jaxllm.model.decoder import Decoder
-from jaxllm.parallel.mesh import replicas
+from jaxllm.parallel import hosts
+from jaxllm.storage import Folder, kvstore_of
 from jaxllm.training.step import Programs
 
 # For each example whose results the cache lacks, its corpus and the keys of those sequences.
@@ -37,55 +42,70 @@ class FrozenCache:
     written in one transaction, so an interrupted pass loses only what was in flight.
     """
 
-    def __init__(self, folder: Path, record: np.dtype) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._record = folder, record
+    def __init__(self, root: Folder, key: str, record: np.dtype) -> None:
+        self._root, self._folder, self._record = root, root.address(f"frozen/{key}"), record
+        root.local.mkdir(parents=True, exist_ok=True)
         self._store = ts.KvStore.open(
-            {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve()}/"}},
+            {"driver": "ocdbt", "base": kvstore_of(self._folder)},
             context=ts.Context({"cache_pool": {"total_bytes_limit": 2**26}}),
         ).result()
 
-    def backlog(self, needs: Iterable[Sequence[Example]], must_fit: bool) -> Backlog | None:
-        """None if it has to fit in half of the free disk, and does not."""
-        known, backlog = set(self._store.list().result()), []
-        room = shutil.disk_usage(self._folder).free / 2  # the rest is for checkpoints
-        for example in itertools.chain.from_iterable(needs):
-            missing = []
-            for key, sequence in zip(example.sequences, example.read(), strict=True):
-                if (digest := sequence.digest) not in known:
-                    known.add(digest)
-                    missing.append(key)
-                    room -= sequence.is_target.sum() * self._record.itemsize
-            if must_fit and room < 0:
-                return None
-            backlog += [(example.corpus, tuple(missing))] if missing else []
-        return backlog
+    def is_shared(self) -> bool:
+        """Whether all hosts see one cache. They must, since an example's host keeps changing."""
+        if self._root.remote or jax.process_count() == 1:
+            return True
+        mark = self._root.local / "hosts" / hosts.exchange(uuid.uuid4().hex)[0]
+        mark.parent.mkdir(exist_ok=True)
+        hosts.from_leader(lambda: write_text(mark, ""))
+        seen = hosts.exchange(mark.exists())
+        mark.unlink(missing_ok=True)
+        return all(seen)
 
-    def _write(self, batch: MicroBatch, observed: dict[str, jax.Array]) -> ts.Future:
-        records = np.empty(batch.rows.targets.weights.shape, self._record)
+    def _lacks(self, examples: Iterable[Example], must_fit: bool) -> str | None:
+        """A bit for each sequence, as text. None if they must fit in half of the disk, and do not."""
+        known, lacks = set(self._store.list().result()), bytearray()
+        room = shutil.disk_usage(self._root.local).free / 2  # the rest is for checkpoints
+        room = room if must_fit else math.inf
+        for sequence in (sequence for example in examples for sequence in example.read()):
+            lacks.append((digest := sequence.digest) not in known)
+            known.add(digest)
+            room -= lacks[-1] * sequence.is_target.sum() * self._record.itemsize
+            if room < 0:
+                return None
+        return base64.b64encode(zlib.compress(lacks)).decode()
+
+    def backlog(self, needs: Callable[[], Iterable[Example]], must_fit: bool) -> Backlog | None:
+        """The leader decides, since another job may be adding to the cache."""
+        if (text := hosts.from_leader(lambda: self._lacks(needs(), must_fit))) is None:
+            return None
+        lacks = iter(zlib.decompress(base64.b64decode(text)))
+        missing = ((e.corpus, tuple(key for key in e.sequences if next(lacks))) for e in needs())
+        return [(corpus, keys) for corpus, keys in missing if keys]
+
+    def _write(
+        self, batch: MicroBatch, observed: dict[str, jax.Array], own: list[int]
+    ) -> ts.Future:
+        """A replica that spans hosts is written by the one that has its first device."""
+        records, rows = np.empty(batch.rows.targets.weights.shape, self._record), set()
         for name, array in observed.items():
-            records[name] = np.asarray(array)
+            for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
+                rows.add(row := own.index(shard.index[0].start or 0))
+                records[name][row] = np.asarray(shard.data)[0]
         transaction = ts.Transaction(atomic=True)
         store = self._store.with_transaction(transaction)
-        for row, sequences in enumerate(batch.sequences):
+        for row in rows:
+            sequences = batch.sequences[row]
             ends = np.cumsum([sequence.is_target.sum() for sequence in sequences], dtype=int)
             values = np.split(records[row, _slots(batch.rows.targets, row)], ends)
             for sequence, value in zip(sequences, values, strict=False):
                 store[sequence.digest] = value.tobytes()
         return transaction.commit_async()
 
-    def fill(
-        self,
-        backlog: Backlog,
-        programs: Programs,
-        frozen: Decoder,
-        shapes: Sequence[Shape],
-        batch_size: int,
-    ) -> None:
+    def fill(self, backlog: Backlog, programs: Programs, batch_size: int, frozen: Decoder) -> None:
         """Packs like training, so the same programs serve. Writing overlaps with computing."""
         order = grain.MapDataset.source(list(itertools.batched(backlog, batch_size)))
         order = order.map(lambda batch: [corpus.joined(keys) for corpus, keys in batch])
-        updates = prefetch(order, shapes, replicas(programs.mesh))
+        updates = prefetch(order, programs.plan.shapes, programs.seats)
         queued = (
             (batch, programs.observe(frozen, batch.shape, programs.put(batch.rows)))
             for update in tqdm(
@@ -96,7 +116,7 @@ class FrozenCache:
         commits: list[ts.Future] = []
         try:
             for current, _ in itertools.pairwise(itertools.chain(queued, [None])):
-                commits.append(self._write(*current))  # type: ignore[misc]
+                commits.append(self._write(*current, list(programs.seats.own or ())))  # type: ignore[misc]
                 if len(commits) > 8:
                     commits.pop(0).result()
             for commit in commits:
@@ -106,6 +126,7 @@ class FrozenCache:
                 f"Cannot write to {self._folder}. Make room, or set train.frozen=inline. "
                 f"({str(error)[:300]})"
             ) from None
+        hosts.exchange(None)  # nobody reads before all have written
 
     def attach(self, update: Update) -> Update:
         """Gives each micro-batch what `Programs.observe` would compute."""

@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import logging
 import math
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,11 @@ from jaxllm.data.loader import Update, prefetch, totals_of
 from jaxllm.data.mixture import Mixture
 from jaxllm.errors import UserError
 from jaxllm.model.decoder import Decoder
-from jaxllm.parallel.mesh import replicas
-from jaxllm.training.checkpoints import Checkpoints
+from jaxllm.parallel import hosts
+from jaxllm.training.checkpoints import Saver
 from jaxllm.training.frozen import FrozenCache
 from jaxllm.training.metrics import Metrics, peak_flops
 from jaxllm.training.optimizer import State
-from jaxllm.training.plan import Plan
 from jaxllm.training.step import Fixed, Programs
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,6 @@ MAX_SKIPS = 3  # in a row
 @dataclass
 class Loop:
     programs: Programs
-    plan: Plan
     fixed: Fixed
     cache: FrozenCache | None
     sources: list[str]
@@ -47,12 +46,12 @@ class Loop:
     profile_step: int = 0
     profile_dir: Path = Path()
 
-    def _flops(self, update: Update, step: int) -> int:
+    def _flops(self, work: tuple[int, int], update: Update, step: int) -> int:
         """Recomputation and padding count for nothing, and a shared prefix counts once."""
-        work, targets = (update.row_tokens, update.attended), int(update.totals.targets)
+        targets = int(update.totals.targets)
         frozen = self.fixed.frozen.arch.flops(*work, targets, False) if self.fixed.frozen else 0
         targets *= self.programs.objective.exits(step)
-        return self.plan.models.trained.flops(*work, targets, True) + frozen
+        return self.programs.state.model.arch.flops(*work, targets, True) + frozen
 
     def _shares(self, update: Update) -> dict[str, float]:
         return {
@@ -66,29 +65,31 @@ class Loop:
         self, order: grain.MapDataset, shapes: list[Shape], span: slice
     ) -> Iterator[Update]:
         finish = self.cache.attach if self.cache else None
-        return prefetch(order, shapes, replicas(self.plan.mesh), finish, span)
+        return prefetch(order, shapes, self.programs.seats, finish, span)
 
-    def evaluate(self, model: Decoder) -> dict[str, float]:
+    def evaluate(self, model: Decoder, stop: Callable[[], bool]) -> dict[str, float] | None:
+        """None if it was stopped."""
         assert self.held_out is not None
         order = self.held_out.evaluation_order()
-        batches = self._packed(order, self.plan.shapes[-1:], slice(None))
+        batches = self._packed(order, self.programs.plan.shapes[-1:], slice(None))
         totals = totals_of(itertools.chain.from_iterable(order))
+        batches = itertools.takewhile(lambda _: not stop(), batches)
         results = self.programs.evaluate(model, self.fixed, batches, totals)
-        return {f"eval_{name}": value for name, value in results.items()}
+        return None if stop() else {f"eval_{name}": value for name, value in results.items()}
 
     def updates(self, state: State, done: int, last: int) -> Iterator[tuple[State, dict[str, Any]]]:
         """Yields the state and the metrics after each update. The next one donates that state."""
-        programs, mesh = self.programs, self.programs.mesh
-        peak = mesh.size * peak_flops(mesh.devices.flat[0], programs.how.dtype)
+        programs = self.programs
+        peak = programs.mesh.size * peak_flops(programs.plan.request.hardware, programs.how.dtype)
         partial = programs.zeros(programs.partial)
-        packed = self._packed(self.order, self.plan.shapes, slice(done, last))
+        packed = self._packed(self.order, self.programs.plan.shapes, slice(done, last))
         placed = map(programs.place, packed)
         update = None
         for step in range(done + 1, last + 1):
             start = time.perf_counter()
             update = update or next(placed)
             rate = programs.optimizer.rate(step, self.steps)
-            profiled = step == self.profile_step
+            profiled = step == self.profile_step and hosts.is_leader()
             with jax.profiler.trace(self.profile_dir) if profiled else contextlib.nullcontext():
                 state, partial, queued = programs.update(
                     state, partial, self.fixed, update, (self.seed, step), rate
@@ -96,6 +97,7 @@ class Loop:
                 following = next(placed, None)  # while the devices work
                 results = {name: float(x) for name, x in jax.device_get(queued).items()}
             seconds = time.perf_counter() - start
+            work = round(results.pop("row_tokens")), round(results.pop("attended"))
             line = {
                 "step": step,
                 **results,
@@ -105,46 +107,58 @@ class Loop:
                 "tokens": update.tokens.total(),
                 "targets": update.totals.targets,
                 "computed_tokens": update.capacity,
-                "padding": 1 - update.row_tokens / update.capacity,
+                "padding": 1 - work[0] / update.capacity,
                 "step_seconds": seconds,
                 "tokens_per_second": update.tokens.total() / seconds,
-                "mfu": self._flops(update, step) / seconds / peak,
+                "mfu": self._flops(work, update, step) / seconds / peak,
             }
             yield state, line
             update = following
 
-    def run(self, state: State, checkpoints: Checkpoints, metrics: Metrics) -> None:
-        """Trains on from the newest checkpoint, whose state is given."""
+    def _due(self, step: int, every: int) -> bool:
+        return step == self.steps or (every > 0 and step % every == 0)
 
-        def due(step: int, every: int) -> bool:
-            return step == self.steps or (every > 0 and step % every == 0)
+    def evaluates_after(self, step: int) -> bool:
+        return self.held_out is not None and (step == 0 or self._due(step, self.eval_every))
 
-        def evaluate(step: int, model: Decoder) -> None:
-            if self.held_out:
-                results = self.evaluate(model)
-                metrics.write({"step": step, **results})
-                log.info(f"Held-out loss after {step} updates: {results['eval_loss']:.4f}")
-
-        if not checkpoints.latest:
-            evaluate(0, state.model)
+    def _steps(
+        self, state: State, done: int, metrics: Metrics
+    ) -> Iterator[tuple[int, State, bool]]:
+        """Yields each update's number and state, and whether that state deserves a checkpoint."""
         skips = 0
-        try:
-            for state, line in self.updates(state, checkpoints.latest, self.steps):  # noqa: B020
-                step = line["step"]
-                metrics.write(line)
-                skips = skips + 1 if line["skipped"] else 0
-                if skips:
-                    log.warning(f"Skipped update {step}: its loss or gradient is not finite.")
-                if skips >= (min(2, step) if step == self.steps else MAX_SKIPS):
-                    raise UserError(
-                        f"Stopped after {skips} non-finite updates in a row. Lower "
-                        "optimizer.learning_rate, in a new run_dir; to keep the progress, give "
-                        "model.path one of this run's checkpoints, and set optimizer.state=carry."
-                    )
-                if due(step, self.eval_every):
-                    evaluate(step, state.model)
-                # Weights that give NaN must not push a working checkpoint out.
-                if due(step, self.checkpoint_every) and (not skips or step == self.steps):
-                    checkpoints.save(step, state)
-        finally:
-            checkpoints.wait()
+        for state, line in self.updates(state, done, self.steps):  # noqa: B020
+            step = line["step"]
+            metrics.write(line)
+            skips = skips + 1 if line["skipped"] else 0
+            if skips:
+                log.warning(f"Skipped update {step}: its loss or gradient is not finite.")
+            if skips >= (min(2, step) if step == self.steps else MAX_SKIPS):
+                raise UserError(
+                    f"Stopped after {skips} non-finite updates in a row. Lower "
+                    "optimizer.learning_rate, in a new run_dir; to keep the progress, give "
+                    "model.path one of this run's checkpoints, and set optimizer.state=carry."
+                )
+            # Weights that give NaN must not push a working checkpoint out.
+            yield step, state, not skips or step == self.steps
+
+    def run(self, state: State, done: int, evaluated: bool, saver: Saver, metrics: Metrics) -> None:
+        """Trains on from the checkpoint of update `done`, which may still lack its evaluation."""
+        steps = itertools.chain([(done, state, False)], self._steps(state, done, metrics))
+        del state
+        with hosts.stop_requests(self.programs.mesh) as stop, contextlib.ExitStack() as stack:
+            stack.callback(saver.wait)
+            for step, state, sound in steps:
+                saver.check()
+                wanted = self.evaluates_after(step) and not (evaluated and step == done)
+                if wanted and (results := self.evaluate(state.model, stop)):
+                    metrics.write({"step": step, **results})
+                    log.info(f"Held-out loss after {step} updates: {results['eval_loss']:.4f}")
+                stopping = stop()
+                if sound and (stopping or self._due(step, self.checkpoint_every)):
+                    metrics.push()  # a checkpoint must not be ahead of the metrics
+                    saver.save(step, state)
+                    done = step
+                if stopping:
+                    saver.wait()
+                    log.info(f"Stopped by SIGTERM. The same command resumes after update {done}.")
+                    raise SystemExit(128 + signal.SIGTERM)

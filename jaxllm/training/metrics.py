@@ -1,5 +1,6 @@
 """Where metrics go: metrics.jsonl, the progress bar and, if a project is named, wandb."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -15,39 +16,29 @@ from tqdm import tqdm
 
 from jaxllm.errors import UserError
 from jaxllm.files import write_text
+from jaxllm.parallel.hardware import Hardware
+from jaxllm.storage import Folder
 
 log = logging.getLogger(__name__)
 
-# Dense bfloat16 operations a second, by a part of the device's name; the first match counts.
-_PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5": 459e12,
-    "TPU v6 lite": 918e12,
-}
+FILE = "metrics.jsonl"
+_PUSH_SECONDS = 60  # between uploads of metrics.jsonl to a bucket
 
 
 @functools.cache
-def peak_flops(device: jax.Device, dtype: jnp.dtype) -> float:
+def peak_flops(hardware: Hardware, dtype: jnp.dtype) -> float:
     """The maker's figure where we know it, and otherwise the rate of a large matrix product."""
-    for name, flops in _PEAK_FLOPS.items():
-        if name in device.device_kind:
-            return flops
-    size = 1024 if device.platform == "cpu" else 8192
-    matrix = jnp.ones((size, size), dtype, device=device)
+    if hardware.flops:
+        return hardware.flops
+    size = 1024 if hardware.platform == "cpu" else 8192
+    matrix = jnp.ones((size, size), dtype)
 
     def seconds() -> float:
         start = time.perf_counter()
         (matrix @ matrix).block_until_ready()
         return time.perf_counter() - start
 
-    sharers = jax.local_device_count() if device.platform == "cpu" else 1
+    sharers = jax.local_device_count() if hardware.platform == "cpu" else 1
     return 2 * size**3 / min(seconds() for _ in range(5)) / sharers
 
 
@@ -81,13 +72,22 @@ def _panel(key: str) -> str:
 
 
 class Metrics:
-    """On opening, forgets lines past update `done`: those updates are about to run again."""
+    """On opening, forgets lines past update `done`: those updates are about to run again.
 
-    def __init__(self, path: Path, done: int, steps: int, wandb_run: Any = None) -> None:
-        lines = path.read_text().splitlines(keepends=True) if done and path.exists() else []
-        kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= done]
-        write_text(path, "".join(kept))
-        self._file = path.open("a", buffering=1)
+    Hosts other than the leader have no folder, and record nothing.
+    """
+
+    def __init__(self, folder: Folder | None, done: int, steps: int, wandb_run: Any = None) -> None:
+        self._folder, self._file, self._pushed = folder, None, time.monotonic()
+        self.evaluated = False  # after update `done`
+        if folder:
+            folder.pull(FILE)
+            path = folder.local / FILE
+            lines = path.read_text().splitlines(keepends=True) if done and path.exists() else []
+            whole = [(text, json.loads(text)) for text in lines if text.endswith("\n")]
+            write_text(path, "".join(text for text, line in whole if line["step"] <= done))
+            self.evaluated = any(line["step"] == done and "eval_loss" in line for _, line in whole)
+            self._file = path.open("a", buffering=1)
         self._wandb = wandb_run
         self._span = done, steps
 
@@ -106,9 +106,19 @@ class Metrics:
             mininterval=interval,
         )
 
+    def push(self) -> None:
+        if self._folder:
+            self._folder.push(FILE)
+        self._pushed = time.monotonic()
+
     def write(self, line: dict[str, Any]) -> None:
+        if not self._file:
+            return
         valid = {key: value if math.isfinite(value) else None for key, value in line.items()}
         self._file.write(json.dumps(valid) + "\n")
+        if time.monotonic() > self._pushed + _PUSH_SECONDS:
+            with contextlib.suppress(UserError):  # the next checkpoint insists
+                self.push()
         if self._wandb:
             self._wandb.log({_panel(key): value for key, value in line.items()})
         if "loss" in line:
@@ -121,6 +131,8 @@ class Metrics:
     def close(self) -> None:
         if "_bar" in vars(self):
             self._bar.close()
-        self._file.close()
+        if self._file:
+            self._file.close()
         if self._wandb:
             self._wandb.finish(exit_code=int(sys.exception() is not None))
+        self.push()

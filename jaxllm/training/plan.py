@@ -1,110 +1,91 @@
-"""Fits a job to the devices: the mesh, the kernels and the micro-batch shapes."""
+"""Turns a request into a plan for real devices: the mesh, the kernels and the micro-batch shapes."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.batch import Shape, TokenSequence, round_up
+from jaxllm.data.loader import Seats
 from jaxllm.data.packing import Example, choose_shapes
 from jaxllm.data.rows import lay_out
 from jaxllm.errors import UserError, choose
-from jaxllm.model.decoder import RECOMPUTE, Execution
+from jaxllm.model.decoder import Execution
 from jaxllm.ops import attention
-from jaxllm.parallel.mesh import TENSOR, make_mesh, replicas
+from jaxllm.parallel import heads
+from jaxllm.parallel.mesh import PIPELINE, REPLICAS, make_mesh, own_replicas, size
 from jaxllm.parallel.runtime import PLATFORMS
-from jaxllm.training.memory import Footprint, Models
-
-_DTYPES = {name: jnp.dtype(name) for name in ("float32", "bfloat16")}
-
-
-class Wishes(NamedTuple):
-    """The user's choices; "auto" and 0 leave one to us."""
-
-    mesh: Mapping[str, int]
-    dtype: jnp.dtype
-    attention: str = "auto"
-    recompute: str = "auto"
-    row_tokens: int = 0
-    may_share: bool = True  # prefixes
+from jaxllm.training import memory, sizing
+from jaxllm.training.request import Layout, Models, Request
 
 
 class Plan(NamedTuple):
-    models: Models
+    request: Request
+    layout: Layout
     mesh: jax.sharding.Mesh
     how: Execution
     shapes: list[Shape]
 
+    @property
+    def models(self) -> Models:
+        return self.request.models.in_stages(self.mesh.shape[PIPELINE])
+
+    @property
+    def seats(self) -> Seats:
+        shape = self.mesh.shape
+        return Seats(size(shape, REPLICAS), shape[PIPELINE], own_replicas(self.mesh))
+
     def __str__(self) -> str:
-        mesh = " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items())
+        mesh = " x ".join(f"{axis} {n}" for axis, n in self.mesh.shape.items() if n > 1)
         return (
-            f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind} as {mesh}; "
+            f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind}{mesh and ' as '}{mesh}; "
             f"{self.how.dtype.name}; {self.how.attention.backend} attention; recomputing "
             f"{self.how.recompute}; rows of {', '.join(str(s.tokens) for s in self.shapes)} tokens"
         )
 
 
-def compute_type(name: str, device: jax.Device) -> jnp.dtype:
-    return choose(
-        "model.dtype", name, {"auto": _DTYPES[PLATFORMS[device.platform].dtype]} | _DTYPES
-    )
-
-
 def make_plan(
-    models: Models,
-    wishes: Wishes,
+    request: Request,
     devices: Sequence[jax.Device],
-    memory: int,
     updates: Sequence[Sequence[Example]],
     largest: Shape,
-    longest: int,
     steps: int,
 ) -> Plan:
-    """`updates` samples the run's `steps`; `largest` bounds an example, `longest` a sequence."""
-    platform, dtype = PLATFORMS[devices[0].platform], wishes.dtype
-    best = {attention.best_backend(devices[0], dtype, arch.head_size) for arch in models.all}
+    """`updates` samples the run's `steps`, and `largest` bounds an example."""
+    models, wishes, work, hardware, _ = request
+    platform, dtype = PLATFORMS[hardware.platform], wishes.dtype
+    best = {attention.best_backend(hardware, dtype, arch.head_size) for arch in models.all}
     fastest = best.pop() if len(best) == 1 else "xla"
     backend = choose(
         "model.attention", wishes.attention, {"auto": fastest, fastest: fastest, "xla": "xla"}
     )
-    choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
-
-    footprint = Footprint(models, dtype, platform.head_chunk)
-    dimensions = models.trained.split_dimensions("model")
-    dimensions |= models.frozen.split_dimensions("teacher") if models.frozen else {}
-    fsdp = footprint.wanted_fsdp(max(wishes.mesh[TENSOR], 1), memory)
-    mesh = make_mesh(devices, wishes.mesh, dimensions, fsdp)
-    weights = footprint.weight_bytes(mesh.shape)
-    if weights > memory:
+    layout = sizing.lay_out(request)
+    # Only this much is certain. What the estimate adds to it is left for the device to refuse.
+    held = memory.resident(request, layout.mesh)
+    other = held.pop("frozen model")
+    need = max(sum(held.values()), other) if models.cached else sum(held.values()) + other
+    if need > hardware.memory:
         raise UserError(
-            f"The weights and the optimizer's state need {weights / 2**30:.0f} GiB on each device, "
-            f"which has {memory / 2**30:.0f}. Use more devices (mesh.fsdp), adapters "
-            "(lora.rank) on a 4-bit base (model.quantize=nf4), or smaller models."
+            f"The weights and the optimizer's state need {need / 2**30:.0f} GiB on each device, "
+            f"which has {hardware.memory / 2**30:.0f}. {sizing.advised(request)}"
         )
-
-    def shapes_up_to(row_tokens: int) -> list[Shape]:
-        return choose_shapes(
-            updates,
-            largest,
-            steps=steps,
-            replicas=replicas(mesh),
-            row_tokens=row_tokens,
-            multiple=math.lcm(platform.row_multiple, mesh.shape[TENSOR]),
-            head_chunk=platform.head_chunk,
-            may_share=wishes.may_share,
-        )
-
-    shapes = shapes_up_to(wishes.row_tokens or platform.row_tokens)
-    wanted = shapes[-1].tokens
-    least = wanted if wishes.row_tokens else largest.tokens
-    recompute, row_tokens = footprint.plan(mesh.shape, memory, wishes.recompute, least, wanted)
-    if row_tokens < wanted:
-        shapes = shapes_up_to(row_tokens)
-    kernel = attention.Attention(backend, platform.attention_block, round_up(longest, 64))
-    return Plan(models, mesh, Execution(dtype, kernel, recompute, platform.head_chunk), shapes)
+    shapes = choose_shapes(
+        updates,
+        largest,
+        steps=steps,
+        replicas=size(layout.mesh, (*REPLICAS, PIPELINE)),
+        row_tokens=layout.row_tokens,
+        multiple=sizing.row_multiple(request, layout.mesh),
+        head_chunk=platform.head_chunk,
+        may_share=wishes.may_share,
+    )
+    kernel = attention.Attention(backend, platform.attention_block, round_up(work.longest, 64))
+    how = Execution(
+        dtype, kernel, layout.recompute, platform.head_chunk, wishes.offload_activations
+    )
+    layout = layout._replace(row_tokens=shapes[-1].tokens)
+    return Plan(request, layout, make_mesh(devices, layout.mesh), how, shapes)
 
 
 def check_attention(plan: Plan) -> None:
@@ -115,18 +96,17 @@ def check_attention(plan: Plan) -> None:
         np.append(stem[:n], np.full(m, -m)) for n, m in ((70, 90), (70, 3), (20, 40), (0, 9))
     ]
     sequences = [TokenSequence(ids, np.ones(len(ids), bool)) for ids in branches]
-    size = round_up(384, kernel.block)
-    gathered = size if plan.shapes[-1].gathered else 0
-    row = lay_out(sequences, Shape(size, gathered, max(8, plan.shapes[-1].paths), size))
+    room = round_up(384, kernel.block)
+    gathered = room if plan.shapes[-1].gathered else 0
+    row = lay_out(sequences, Shape(room, gathered, max(8, plan.shapes[-1].paths), room))
     tokens = int(row.targets.sources.max()) + 1
-    tensor = plan.mesh.shape[TENSOR]
     cases = {
-        ((a.heads // tensor, a.kv_heads // tensor, a.head_size), window and min(window, 50))
+        ((*heads.split(a.heads, a.kv_heads, plan.mesh.shape).heads, a.head_size), w and min(w, 50))
         for a in plan.models.all
-        for window in a.windows
+        for w in a.windows
     }
-    for heads, window in cases:
+    for sizes, window in cases:
         errors = attention.errors_against_reference(
-            kernel, row.forest, tokens, heads, dtype, window
+            kernel, row.forest, tokens, sizes, dtype, window
         )
         attention.require_agreement(kernel, errors, dtype)

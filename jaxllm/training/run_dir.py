@@ -6,14 +6,12 @@ import json
 import platform
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-import filelock
 
 import jaxllm
 from jaxllm.errors import UserError
 from jaxllm.files import write_text
+from jaxllm.storage import Folder
 from jaxllm.training.checkpoints import FORMAT_VERSION
 
 MODEL_FILES = "model_files"  # config, tokenizer and template
@@ -23,54 +21,47 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tr
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another job is writing to {folder}. Choose another run_dir.") from None
-    try:
+def locked(folder: Folder) -> Iterator[None]:
+    with folder.lock(".lock", wait=False) as held:
+        if not held:
+            raise UserError(f"Another job is writing to {folder}. Choose another run_dir.")
         yield
-    finally:
-        lock.release()
 
 
-def _read_record(folder: Path) -> dict[str, Any] | None:
+def read_record(folder: Folder) -> dict[str, Any] | None:
+    folder.pull("run.json")
     with contextlib.suppress(FileNotFoundError, ValueError):
-        record = json.loads((folder / "run.json").read_bytes())
+        record = json.loads((folder.local / "run.json").read_bytes())
         if isinstance(record, dict) and "jaxllm" in record.get("versions", ()):
             return record
     return None
 
 
-def earlier_record(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
+def versions() -> dict[str, str]:
+    own = {"jaxllm": jaxllm.__version__, "python": platform.python_version()}
+    return own | {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
+def earlier_record(folder: Folder, identity: dict[str, Any]) -> dict[str, Any] | None:
     """The record of the run that this one continues, if any.
 
     `identity` holds all that decides the result. A folder with another run's results is refused.
     """
-
-    def present(names: tuple[str, ...]) -> list[str]:
-        return [
-            path.name
-            for path in (folder / name for name in names)
-            if (any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size)
-        ]
-
-    record = _read_record(folder)
+    record = read_record(folder)
     if record is None:
-        if foreign := present(("run.json", *_RESULTS, *_OTHERS)):
+        if foreign := list(filter(folder.holds, ("run.json", *_RESULTS, *_OTHERS))):
             raise UserError(
                 f"{folder} holds another program's {foreign[0]}. Choose another run_dir."
             )
         return None
-    results = present(_RESULTS)
+    results = list(filter(folder.holds, _RESULTS))
     if not results:
         return None
     if "export" in results and "checkpoints" not in results:
         raise UserError(
             f"{folder} holds a finished run without its checkpoints. Choose another run_dir."
         )
-    if record["format_version"] != FORMAT_VERSION:
+    if record["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {record['format_version']}; upgrade jaxllm.")
     old = record["identity"]
     changes = [
@@ -87,19 +78,18 @@ def earlier_record(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | N
 
 
 def write_record(
-    folder: Path, run_id: str | None, identity: dict[str, Any], steps: int, config: dict[str, Any]
+    folder: Folder, run_id: str | None, identity: dict[str, Any], steps: int, config: dict[str, Any]
 ) -> str:
     """Returns the run's id, which is new unless given."""
-    versions = {"jaxllm": jaxllm.__version__, "python": platform.python_version()}
-    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     run_id = run_id or uuid.uuid4().hex
     record = {
         "format_version": FORMAT_VERSION,
         "id": run_id,
         "steps": steps,
         "identity": identity,
-        "versions": versions,
+        "versions": versions(),
     }
-    write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
-    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    for name, contents in (("run.json", record), ("config.json", config)):
+        write_text(folder.local / name, json.dumps(contents, indent=2) + "\n")
+        folder.push(name)
     return run_id

@@ -1,5 +1,6 @@
 """The compiled programs of an update, and the host loop that chains them."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -12,15 +13,17 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
 
 from jaxllm.batch import Row, Shape, Totals, Turn
-from jaxllm.data.loader import Update
-from jaxllm.data.rows import lay_out
+from jaxllm.data.loader import Seats, Update
+from jaxllm.data.rows import for_pipeline, lay_out, stacked
 from jaxllm.model.decoder import Decoder, base, joined, trained
 from jaxllm.model.weights import Weight, abstract_weights
 from jaxllm.objectives.base import Objective, Observed
 from jaxllm.parallel import runtime
-from jaxllm.parallel.mesh import AXES, REPLICAS, TENSOR, replicas
+from jaxllm.parallel.mesh import AXES, PIPELINE, REPLICAS, SHARERS, size
 from jaxllm.training.optimizer import Optimizer, State
 from jaxllm.training.plan import Plan
+
+_COUNTS = ("row_tokens", "attended")  # without padding; pairs of a query and a key
 
 
 class Partial(NamedTuple):
@@ -53,7 +56,9 @@ class Programs:
     """Compiles ahead of time and calls the executables, so nothing can compile mid-run."""
 
     def __init__(self, plan: Plan, objective: Objective, optimizer: Optimizer) -> None:
-        (arch, frozen, cached, *_), mesh, how, _ = plan
+        (arch, frozen, cached, *_), mesh, how = plan.models, plan.mesh, plan.how
+        self.plan, self.metrics = plan, (*objective.metrics(), *_COUNTS)
+        self.moments_memory = "pinned_host" if plan.request.wishes.offload_optimizer else None
         self.mesh, self.objective, self.optimizer, self.how = mesh, objective, optimizer, how
         self.compiled: dict[tuple[str, Shape | None], Any] = {}
 
@@ -64,7 +69,8 @@ class Programs:
 
         # Shapes, types and placements of the programs' arguments.
         model = trained(arch, abstract_weights(mesh, jnp.dtype("float32")))
-        self.state = State(model, model, model, self._abstract((), P(), jnp.int32))
+        moment = trained(arch, abstract_weights(mesh, jnp.dtype("float32"), self.moments_memory))
+        self.state = State(model, moment, moment, self._abstract((), P(), jnp.int32))
         self.frozen = Decoder(frozen, abstract_weights(mesh, how.dtype)) if frozen else None
         rest = base(arch, abstract_weights(mesh, how.dtype))
         self.fixed = Fixed(rest, None if cached else self.frozen)
@@ -72,15 +78,17 @@ class Programs:
         self._record = (
             objective.observation(frozen.width, how.dtype).record if frozen else np.dtype([])
         )
-        metrics = self._abstract((mesh.size, len(objective.metrics())), P(AXES))
+        metrics = self._abstract((mesh.size, len(self.metrics)), P(AXES))
         self.partial = Partial(trained(arch, per_copy), metrics)
 
     def _abstract(self, shape: tuple[int, ...], spec: P, dtype: Any = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
     def _empty(self, shape: Shape) -> tuple[Row, dict[str, np.ndarray]]:
-        records = np.zeros(shape.targets, self._record)
-        return lay_out([], shape), {name: records[name] for name in self._record.names or ()}
+        stages = self.mesh.shape[PIPELINE]
+        records = np.zeros(stages * shape.targets, self._record)
+        row = for_pipeline([lay_out([], shape)] * stages)
+        return row, {name: records[name] for name in self._record.names or ()}
 
     def _observe(self, frozen: Decoder, rows: Row) -> PyTree:
         return _stacked(self.objective.observe(frozen, _first(rows), self.how))
@@ -97,9 +105,11 @@ class Programs:
         row, observed = _first(batch)
         model, row = joined(model, fixed.base), row._replace(turn=turn)
         sums = self.objective.loss(model, fixed.frozen, row, observed, totals, self.how)
-        # The devices of a tensor group share a row, so each counts for a part of it.
-        part = 1 / self.mesh.shape[TENSOR]
-        shares = jnp.stack([sums[name] for name in self.objective.metrics()])
+        real = (row.owners >= 0).sum(dtype=jnp.float32)
+        sums |= {"row_tokens": real, "attended": real + row.forest.positions.sum(dtype=jnp.float32)}
+        # The devices that share a row all know its loss, so each counts for a part of it.
+        part = 1 / size(self.mesh.shape, SHARERS)
+        shares = jnp.stack([sums[name] for name in self.metrics])
         return part * sums["loss"], metrics + part * shares
 
     def _accumulate(self, partial: Partial, model: Decoder, *inputs: PyTree) -> Partial:
@@ -113,7 +123,9 @@ class Programs:
 
     def _apply(self, state: State, partial: Partial, rate: Array) -> tuple[State, Partial, dict]:
         gradient, sums = jax.tree.map(lambda x: x.sum(axis=0), partial)
-        metrics = dict(zip(self.objective.metrics(), sums, strict=True))
+        metrics = dict(zip(self.metrics, sums, strict=True))
+        if self.moments_memory:
+            state = jax.device_put(state, jax.memory.Space.Device)
         state, metrics["grad_norm"] = self.optimizer.apply(state, gradient, metrics["loss"], rate)
         return state, jax.tree.map(jnp.zeros_like, partial), metrics
 
@@ -129,7 +141,7 @@ class Programs:
             return jax.jit(mapped, donate_argnums=donate).trace(*args)
 
         def per_replica(x: np.ndarray) -> Any:
-            return self._abstract((replicas(self.mesh), *x.shape), P(REPLICAS), x.dtype)
+            return self._abstract((size(self.mesh.shape, REPLICAS), *x.shape), P(REPLICAS), x.dtype)
 
         scalar = self._abstract((), P())
         totals = Totals(scalar, scalar, scalar, self._abstract((self._terms,), P()))
@@ -177,17 +189,29 @@ class Programs:
         self.compiled = {key: job.result() for key, job in jobs.items()}
 
     def zeros(self, like: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), like)
+        def make(x: jax.ShapeDtypeStruct) -> Array:
+            made = jnp.zeros(x.shape, x.dtype, device=NamedSharding(self.mesh, x.sharding.spec))
+            return jax.device_put(made, x.sharding)  # which may be in host memory
 
-    def start(self, model: Decoder, moments: tuple[Decoder, Decoder, int] | None) -> State:
-        """The state before update 1."""
-        if moments is None:
-            return State(model, *self.zeros(self.state[1:]))
-        applied = jax.device_put(np.int32(moments[2]), self.state.applied.sharding)
-        return State(model, *moments[:2], applied)
+        return jax.tree.map(make, like)
 
-    def put(self, per_replica: PyTree) -> PyTree:
-        return jax.device_put(per_replica, NamedSharding(self.mesh, P(REPLICAS)))
+    @functools.cached_property
+    def seats(self) -> Seats:
+        return self.plan.seats
+
+    def put(self, own: PyTree) -> PyTree:
+        """From arrays with a row for each of this host's replicas."""
+        sharding, count = NamedSharding(self.mesh, P(REPLICAS)), self.seats.replicas
+        places = {replica: n for n, replica in enumerate(self.seats.own or ())}
+
+        def put(x: np.ndarray) -> Array:
+            return jax.make_array_from_callback(
+                (count, *x.shape[1:]),
+                sharding,
+                lambda index: x[None, places[index[0].start or 0]],  # type: ignore[index]
+            )
+
+        return jax.tree.map(put, own)
 
     def place(self, update: Update) -> Update:
         """Starts copying the update's rows to their devices."""
@@ -211,8 +235,7 @@ class Programs:
         for name, shape in self.compiled:
             if shape is None:
                 continue
-            copies = [self._empty(shape)] * replicas(self.mesh)
-            rows, observed = self.put(jax.tree.map(lambda *parts: np.stack(parts), *copies))
+            rows, observed = self.put(stacked([self._empty(shape)] * len(self.seats.own or ())))
             if name == "observe" and fixed.frozen is not None:
                 jax.block_until_ready(self.observe(fixed.frozen, shape, rows))
             elif name != "observe" and model is not None:
@@ -252,7 +275,7 @@ class Programs:
         """Queues a whole update without waiting for it. `state` and `partial` are donated."""
         partial = self._over_rows(partial, state.model, fixed, update, turn)
         state, partial, metrics = self.compiled["apply", None](state, partial, np.float32(rate))
-        names = *self.objective.metrics(turn[1]), "grad_norm"
+        names = *self.objective.metrics(turn[1]), "grad_norm", *_COUNTS
         return state, partial, {name: metrics[name] for name in names}
 
     def evaluate(
@@ -264,5 +287,5 @@ class Programs:
             sums = self._over_rows(
                 sums, model, fixed, self.place(batch._replace(totals=totals)), None
             )
-        results = dict(zip(self.objective.metrics(), sums.sum(axis=0).tolist(), strict=True))
+        results = dict(zip(self.metrics, sums.sum(axis=0).tolist(), strict=True))
         return {name: results[name] for name in self.objective.metrics(None)}

@@ -1,0 +1,170 @@
+"""Chooses the mesh, the row length and the recomputation, and says what would make a job fit."""
+
+import bisect
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+from jaxllm.batch import round_up
+from jaxllm.errors import UserError, choose
+from jaxllm.model.architecture import Lora
+from jaxllm.model.decoder import RECOMPUTE
+from jaxllm.model.nf4 import Nf4
+from jaxllm.parallel import mesh as meshes
+from jaxllm.parallel.mesh import CONTEXT, FSDP, PIPELINE, REPLICAS, TENSOR, Sizes
+from jaxllm.parallel.runtime import PLATFORMS
+from jaxllm.training import memory, timing
+from jaxllm.training.request import Layout, Request
+
+USABLE = 0.92  # of the memory; the rest covers the estimate's error and kernels' workspaces
+_EFFICIENT_TOKENS = 2048  # on a device; below this, a shorter row costs more than recomputation
+
+type Change = Callable[[Request], Request]
+
+
+def row_multiple(request: Request, mesh: Sizes) -> int:
+    return math.lcm(PLATFORMS[request.hardware.platform].row_multiple, mesh[TENSOR] * mesh[CONTEXT])
+
+
+def peak_bytes(request: Request, layout: Layout) -> float:
+    return sum(memory.parts(request, layout).values())
+
+
+def fits(request: Request, layout: Layout) -> bool:
+    return peak_bytes(request, layout) <= USABLE * request.hardware.memory
+
+
+def _on(request: Request, mesh: Sizes) -> Layout:
+    """The policy that recomputes the least, and the longest row that is of use and fits."""
+    wishes, work, step = request.wishes, request.work, row_multiple(request, mesh)
+    least = round_up(work.example, step)
+    share = round_up(work.tokens / meshes.size(mesh, (*REPLICAS, PIPELINE)), least)
+    most = min(share, PLATFORMS[request.hardware.platform].row_tokens * mesh[CONTEXT])
+    lengths = range(least, max(least, wishes.row_tokens or most) + 1, step)
+    lengths = lengths[-1:] if wishes.row_tokens else lengths
+    enough = min(lengths[-1], _EFFICIENT_TOKENS * mesh[CONTEXT])
+    # Whatever is offloaded crosses a slow link twice, which takes longer than recomputing it.
+    automatic = ["all"] if wishes.offload_activations else list(RECOMPUTE)
+    choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
+    for policy in automatic if wishes.recompute == "auto" else [wishes.recompute]:
+
+        def too_long(tokens: int, policy: str = policy) -> bool:
+            return not fits(request, Layout(mesh, policy, tokens))
+
+        count = bisect.bisect_left(lengths, True, key=too_long)
+        if count and lengths[count - 1] >= enough:
+            break
+    return Layout(mesh, policy, lengths[max(count - 1, 0)])
+
+
+def lay_out(request: Request) -> Layout:
+    """The fastest layout that fits, or else the smallest."""
+    models, asked = request.models, request.wishes.mesh
+    dimensions = models.trained.split_dimensions("model")
+    dimensions |= models.frozen.split_dimensions("teacher") if models.frozen else {}
+    if asked[PIPELINE] > (layers := min(arch.layers for arch in models.all)):
+        raise UserError(f"mesh.pipeline={asked[PIPELINE]} is more than the {layers} layers.")
+    layouts = [_on(request, mesh) for mesh in meshes.candidates(request.devices, asked, dimensions)]
+    if fitting := [layout for layout in layouts if fits(request, layout)]:
+        # The estimate is rough, so sharding more has to gain something.
+        return min(
+            fitting,
+            key=lambda x: sum(timing.seconds(request, x).values()) * x.mesh[FSDP] ** 0.02,
+        )
+    return min(layouts, key=lambda layout: peak_bytes(request, layout))
+
+
+def _wish(**changes: object) -> Change:
+    return lambda r: r._replace(wishes=r.wishes._replace(**changes))  # type: ignore[arg-type]
+
+
+def _axis(axis: str, size: int) -> Change:
+    return lambda r: _wish(mesh={**r.wishes.mesh, axis: size})(r)
+
+
+def _arch(role: str, **changes: object) -> Change:
+    def change(request: Request) -> Request:
+        arch = dataclasses.replace(getattr(request.models, role), **changes)
+        return request._replace(models=request.models._replace(**{role: arch}))
+
+    return change
+
+
+def _changes(request: Request) -> Iterator[list[tuple[str, Change]]]:
+    """For each setting that may save memory, its values from the mildest on."""
+    models, wishes, work = request[:3]
+    arch = models.trained
+    if wishes.row_tokens:
+        yield [("train.row_tokens=0", _wish(row_tokens=0))]
+    if wishes.recompute != "auto":
+        yield [("model.recompute=auto", _wish(recompute="auto"))]
+    if models.frozen and not models.cached:
+        yield [("train.frozen=cache", lambda r: r._replace(models=r.models._replace(cached=True)))]
+    for axis in (axis for axis in REPLICAS if wishes.mesh[axis]):
+        yield [(f"mesh.{axis}=0", _axis(axis, 0))]
+    yield [("optimizer.offload=true", _wish(offload_optimizer=True))]
+    yield [("model.offload=true", _wish(offload_activations=True))]
+    for axis in (TENSOR, CONTEXT):
+        yield [(f"mesh.{axis}={n}", _axis(axis, n)) for n in (2, 4, 8) if n > wishes.mesh[axis]]
+    if models.frozen and not (models.frozen.nf4 or models.shares_base):
+        yield [("teacher.quantize=nf4", _arch("frozen", nf4=Nf4()))]
+    lora = arch.lora or Lora(16, 16, tuple(arch.matrices))
+    rank = "" if arch.lora else "lora.rank=16 "
+    yield [
+        (rank.strip(), _arch("trained", lora=lora)),
+        (f"{rank}model.quantize=nf4", _arch("trained", lora=lora, nf4=arch.nf4 or Nf4())),
+    ]
+
+    def shorter(length: int) -> Change:
+        sizes = {"example": work.example * length // work.longest, "longest": length}
+        return lambda r: r._replace(work=work._replace(**sizes))
+
+    lengths = (2**n for n in range((work.longest - 1).bit_length() - 1, 7, -1))
+    yield [(f"data.max_length={length}", shorter(length)) for length in lengths]
+
+
+def _helps(request: Request, changes: tuple[tuple[str, Change], ...]) -> bool:
+    for _, change in changes:
+        request = change(request)
+    with contextlib.suppress(UserError):  # such as a mesh that does not divide the model
+        return fits(request, lay_out(request))
+    return False
+
+
+def advice(request: Request) -> list[str]:
+    """Ways to make a request fit that does not: one setting if any will do, or else two."""
+    settings = list(_changes(request))
+    found: list[str] = []
+    for count in (1, 2):
+        for group in itertools.combinations(settings, count):
+            if len(found) < 6 and _helps(request, tuple(values[-1] for values in group if values)):
+                ways = (way for way in itertools.product(*group) if _helps(request, way))
+                found += [" ".join(name for name, _ in way) for way in itertools.islice(ways, 1)]
+            elif count == 1:  # a mesh axis may fail at its largest size alone
+                found += [
+                    name for name, change in group[0][:-1] if _helps(request, (("", change),))
+                ][:1]
+        if found:
+            break
+    more = (request.devices * 2**n for n in range(1, 8))
+    enough = (n for n in more if _helps(request._replace(devices=n), ()))
+    return found + [f"{count} devices" for count in itertools.islice(enough, 1)]
+
+
+def advised(request: Request) -> str:
+    ways = "".join(f"\n  {way}" for way in advice(request))
+    return f"Each of these would make it fit:{ways}" if ways else "Use a smaller model."
+
+
+def after_running_out(request: Request, layout: Layout) -> str:
+    """The estimate was too low, so this asks what would fit in a fifth less than it."""
+    room = min(request.hardware.memory, 0.8 * peak_bytes(request, layout) / USABLE)
+    less = request._replace(hardware=request.hardware._replace(memory=room))
+    if fits(less, smaller := lay_out(less)):
+        return (
+            f"Set model.recompute={smaller.recompute} train.row_tokens={smaller.row_tokens} "
+            f"mesh.fsdp={smaller.mesh[FSDP]}; the same run_dir resumes."
+        )
+    return advised(less)
