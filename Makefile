@@ -4,13 +4,16 @@ PYTHON ?= $(shell for p in python3.12 python3.13 python3.14 python3; do \
 EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 PEER_PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo $(PYTHON))
 
-.PHONY: demo test lint setup compile-check peer reference
+.PHONY: demo test test-slow lint setup compile-check peer reference
 
 demo: setup
 	.venv/bin/python -m jaxllm.train --config=configs/distill.py
 
 test: setup
 	.venv/bin/python -m pytest -q -n 2
+
+test-slow: setup
+	.venv/bin/python -m pytest -q -m slow
 
 lint: setup
 	.venv/bin/ruff check .

@@ -6,35 +6,54 @@ It needs JAX's CUDA build, but no driver. Nothing runs, so this says nothing abo
 """
 
 import argparse
-import json
+import contextlib
 import math
 import os
-import pickle
 import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import jax
-import numpy as np
 from jax.experimental import topologies
 
+from benchmarks.collectives import collectives_in, expected_collectives
 from benchmarks.shapes import CONFIGS, TINY_TOKENIZER, write_model
 from jaxllm import cli
+from jaxllm.batch import Shape
+from jaxllm.data.packing import Example
 from jaxllm.job import Job
 from jaxllm.ops.attention_cudnn import cudnn
-from jaxllm.training.plan import Plan
+from jaxllm.parallel.hardware import KNOWN
+from jaxllm.training import memory, sizing
+from jaxllm.training.plan import Plan, make_plan
 from jaxllm.training.step import Programs
 
+
+class Case(NamedTuple):
+    recipe: str
+    devices: int
+    model: str
+    settings: dict[str, Any] = {}  # noqa: RUF012
+    gib: float = 0  # a limit below the device's own
+
+
+CASES = {
+    "distill": Case("distill:qwen2.5-7b", 8, "qwen2.5-7b", {"teacher.path": "qwen2.5-14b"}),
+    "dpo": Case("dpo:mathstral-7b", 8, "mathstral-7b"),
+    "qlora": Case("qlora:llama2-70b", 4, "llama2-70b"),
+    "layerskip": Case("layerskip:llama3.2-1b", 128, "llama3.2-1b"),
+    "sft": Case("sft:amd-olmo-1b", 8, "olmo-1b"),
+    "qlora-70b": Case("qlora:llama2-70b", 1, "llama2-70b", {"train.row_tokens": 8 * 512}, 60),
+    "qlora-8b": Case("qlora", 1, "llama3.1-8b", {"lora.rank": 8, "train.row_tokens": 2 * 2048}, 9),
+}
 H100_BYTES = 84_942_979_072
-USABLE_BYTES = int(0.9 * H100_BYTES)  # the share that JAX takes
 _DEVICE = {
     "threads_per_block_limit": 1024,
     "threads_per_warp": 32,
@@ -62,27 +81,49 @@ _TARGET = (
 )
 
 
-def compile_for_h100s(flags: list[str], count: int, memory: int) -> tuple[Plan, Programs]:
-    layout = f"1x{math.ceil(count / 8)}x{min(count, 8)}"
+def compile_for_h100s(case: Case, changes: list[str]) -> Programs:
+    """With every sequence at the length limit, as `jaxllm.plan` assumes, after a shared prompt."""
+    layout = f"1x{math.ceil(case.devices / 8)}x{min(case.devices, 8)}"
     target = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology=layout)
+    chosen = {"model.path": case.model, "cache_dir": "cache"} | case.settings
+    flags = [f"--config={case.recipe}", *(f"--config.{k}={x}" for k, x in chosen.items()), *changes]
     job = Job(cli.parse(argparse.ArgumentParser(), flags)[0], target.devices)
-    plan = job.plan(cached=False, device_bytes=memory)
+    work, hardware = job.most_work, KNOWN["H100"]
+    hardware = hardware._replace(memory=case.gib * 2**30 / sizing.USABLE or hardware.memory)
+    size, sides = work.example, work.example // work.longest
+    stem = 0 if job.config.data.join or job.config.data.label_mask else 64 * sides
+    examples = [
+        Example(None, (n,) * sides, size, size, size, size, {"stem": stem, n: size - stem})
+        for n in range(work.tokens // size)
+    ]
+    request = job.request(hardware, case.devices, work)
+    plan = make_plan(request, target.devices, [examples], Shape(size, size, sides, size), 1)
     programs = job.programs(plan)
     with mock.patch.object(cudnn, "check_compute_capability", return_value=True):
-        programs.compile(
-            plan.shapes[-1:], observe=job.frozen is not None, evaluate=False, platform="cuda"
-        )
-    return plan, programs
+        programs.compile(plan.shapes[-1:], job.frozen is not None, evaluate=False, platform="cuda")
+    return programs
 
 
 def peak_bytes(programs: Programs) -> int:
-    """All that stays on a device, plus the largest program's scratch space."""
-    kept = jax.tree.leaves((programs.state, programs.partial, programs.fixed))
-    resident = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in kept)
-    analyses = [program.memory_analysis() for program in programs.compiled.values()]
-    return resident + max(
-        a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes for a in analyses
-    )
+    """The most that a device holds: what stays on it, and a program's scratch space."""
+
+    def held(*trees: Any) -> int:
+        arrays = (x for x in jax.tree.leaves(trees) if x.sharding.memory_kind != "pinned_host")
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+
+    peaks = {}
+    for (name, _), program in programs.compiled.items():
+        kept = held(programs.state, programs.partial, programs.fixed)
+        if name == "observe" and programs.plan.models.cached:
+            kept = held(
+                programs.frozen, None if programs.plan.models.shares_base else programs.fixed
+            )
+        found = program.memory_analysis()
+        peaks[name] = kept + found.temp_size_in_bytes
+        print(
+            f"  {name}: {kept / 2**30:.1f} GiB stay, {found.temp_size_in_bytes / 2**30:.1f} scratch"
+        )
+    return max(peaks.values())
 
 
 def most_products(plan: Plan, program: str) -> int:
@@ -94,19 +135,31 @@ def most_products(plan: Plan, program: str) -> int:
     return 2 * 8 + again + len(lora.targets) * 6 + 2 * again + 1 if lora else 3 * 8 + again
 
 
-def problems(plan: Plan, programs: Programs, memory: int) -> list[str]:
-    found = []
-    peak = peak_bytes(programs)
-    print(f"  {plan}\n  peak {peak / 2**30:.1f} GiB a device, of {memory / 2**30:.1f}")
-    if peak > memory:
+def problems(programs: Programs) -> list[str]:
+    plan, found = programs.plan, []
+    print(f"  {plan}")
+    parts = memory.parts(plan.request, sizing.lay_out(plan.request))
+    peak, planned = peak_bytes(programs), sum(parts.values())
+    print("  planned:", ", ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items()))
+    print(
+        f"  peak {peak / 2**30:.1f} GiB; the plan's {planned / 2**30:.1f} is off by {planned / peak - 1:+.1%}"
+    )
+    if peak > plan.request.hardware.memory * (sizing.USABLE if plan.mesh.size == 1 else 1):
         found.append("it does not fit")
+    if abs(planned / peak - 1) > 0.1:
+        found.append("the plan is more than 10% off")
     archs = plan.models.all
     vocabularies = {arch.vocabulary // n for arch in archs for n in (1, plan.mesh.shape["tensor"])}
     widths = {arch.width // n for arch in archs for n in (1, plan.mesh.shape["fsdp"])}
     for (name, _), program in programs.compiled.items():
         text = program.as_text()
-        collectives = re.findall(r" (all-\w+|all-to-all|reduce-scatter)(?:-start)?\(", text)
-        print(f"  {name}: {dict(Counter(collectives))}")
+        present, allowed = collectives_in(text, plan.mesh), expected_collectives(plan, name)
+        counts = Counter((c.kind, "+".join(c.axes)) for c in present)
+        print(
+            f"  {name}:", ", ".join(f"{n} {kind} on {axes}" for (kind, axes), n in counts.items())
+        )
+        found += [f"{name} has an uncalled-for {c}" for c in present if not allowed(c)]
+        found += [f"{name} waits for {c}" for c in present if not c.asynchronous]
         if name != "apply" and "__cudnn$fmha" not in text:
             found.append(f"{name} has no cuDNN attention")
         if (count := text.count('custom_call_target="__cublas')) > most_products(plan, name):
@@ -120,47 +173,17 @@ def problems(plan: Plan, programs: Programs, memory: int) -> list[str]:
     return found
 
 
-def jobs(root: Path) -> Iterator[tuple[str, int, int, str, dict[str, Any]]]:
-    """Each has a title, its devices and the bytes of each, a recipe and settings."""
-    for name in CONFIGS:
-        write_model(root / name, name, TINY_TOKENIZER)
-    # The worst case: a shared prompt, and every sequence at the length limit.
-    rng = np.random.default_rng(0)
-    answers = ["".join(rng.choice(list("QXZ"), 4096)) for _ in range(64)]
-    rows = [{"question_zh": "How many? " * 20, "answer_zh": answer} for answer in answers]
-    (root / "data.json").write_text(json.dumps(rows))
-    for student, teacher, count, tensor in (("7b", "14b", 8, 2), ("1.5b", "7b", 1, 1)):
-        chosen: dict[str, Any] = {
-            "model.path": root / f"qwen2.5-{student}",
-            "teacher.path": root / f"qwen2.5-{teacher}",
-            "data.train": root / "data.json",
-            "mesh.tensor": tensor,
-        }
-        yield f"Qwen2.5 {teacher} into {student}", count, USABLE_BYTES, "distill:qwen2.5-7b", chosen
-
-    pairs = [{"context": text[:64], "positive": text[64:]} for text in answers]
-    (root / "merit.pt").write_bytes(pickle.dumps((pairs, answers)))
-    chosen = {"model.path": root / "llama2-70b", "data.train": root / "merit.pt"}
-    chosen |= {"train.steps": 1, "train.batch_size": 64, "train.row_tokens": 8 * 512}
-    yield "QLoRA, Llama 2 70B, 8 x 512 tokens", 1, 60 * 2**30, "qlora:llama2-70b", chosen
-
-    (root / "text.json").write_text(json.dumps([{"text": text} for text in answers]))
-    chosen = {"model.path": root / "llama3.1-8b", "data.train": root / "text.json"}
-    chosen |= {"lora.rank": 8, "train.batch_size": 2, "train.row_tokens": 2 * 2048}
-    yield "QLoRA, Llama 3.1 8B, 2 x 2,048 tokens", 1, 9 * 2**30, "qlora", chosen
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a part of the titles to check")
-    only, found = parser.parse_args().only, []
-    with tempfile.TemporaryDirectory() as scratch:
-        for title, count, memory, recipe, chosen in jobs(Path(scratch)):
-            if only in title:
-                print(f"{title}, on {count} x H100")
-                chosen |= {"cache_dir": Path(scratch, "cache")}
-                flags = [f"--config={recipe}", *(f"--config.{k}={x}" for k, x in chosen.items())]
-                found += problems(*compile_for_h100s(flags, count, memory), memory)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    options, changes = parser.parse_known_args()
+    found = []
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for name in CONFIGS:
+            write_model(Path(name), name, TINY_TOKENIZER)
+        for name in options.cases:
+            print(name, flush=True)
+            found += [f"{name}: {x}" for x in problems(compile_for_h100s(CASES[name], changes))]
     sys.exit("\n".join(found) or None)
 
 

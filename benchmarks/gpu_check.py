@@ -34,6 +34,7 @@ from jaxllm.batch import Shape, TokenSequence
 from jaxllm.data.rows import lay_out
 from jaxllm.model import nf4
 from jaxllm.ops import attention, head
+from jaxllm.parallel import hardware
 from jaxllm.parallel.runtime import PLATFORMS
 
 # Each case's recipe and settings. Adapters go on the larger model.
@@ -52,7 +53,7 @@ type Check = tuple[str, float, float]  # what, the error, and the most that it m
 def kernel_checks(tiny: bool) -> list[Check]:
     device, rng = jax.devices()[0], np.random.default_rng(0)
     dtype, size = jnp.dtype("bfloat16"), 512 if tiny else 4096
-    backend = attention.best_backend(device, dtype, 128)
+    backend = attention.best_backend(hardware.of(device), dtype, 128)
     kernel = attention.Attention(backend, PLATFORMS[device.platform].attention_block, size // 3)
     stem = rng.integers(9, size=size // 64)
     lengths = [size // 4, size // 8, 1, 2, *rng.integers(2, size // 32, size=12)]

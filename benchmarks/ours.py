@@ -26,11 +26,11 @@ def main() -> None:
         from jaxllm.parallel import runtime
         from jaxllm.training.metrics import peak_flops
 
-        runtime.configure(Path(config.cache_dir).expanduser())  # before the device is touched
+        runtime.reserve_memory()  # before the device is touched
         job, device, reported = Job(config, jax.devices()[:1]), jax.devices()[0], {}
         job.open_weights()
         # Shapes are chosen for the whole run, but a frozen model sees only the timed updates.
-        loop, state = job.start(None, flags.updates, reported.update)
+        loop, state = job.start(0, flags.updates, reported.update)
         prepass = reported.get("prepass_seconds", 0)
         start_up = time.perf_counter() - began - prepass
         lines = [line for _, line in loop.updates(state, 0, flags.updates)]
@@ -48,13 +48,13 @@ def main() -> None:
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result = {
         "device": device.device_kind,
-        "plan": str(loop.plan),
+        "plan": str(loop.programs.plan),
         "start_up": start_up,
         "prepass": prepass,
         "seconds": [line["step_seconds"] for line in lines],
         "losses": [line["loss"] for line in lines],
         "lines": lines,
-        "peak_flops": peak_flops(device, job.dtype),
+        "peak_flops": peak_flops(job.hardware, loop.programs.how.dtype),
         "peak_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use", host_bytes),
         "config": config.to_dict(),
         "batches": [

@@ -43,6 +43,10 @@ CONFIGS = {
     "qwen2.5-14b": _qwen(48, 5120, 40, 8, 13824),
     "llama2-70b": _llama(80, 8192, 64, 8, 28672, vocab_size=32000, rope_theta=1e4),
     "llama3.1-8b": _llama(32, 4096, 32, 8, 14336, vocab_size=128256, rope_theta=5e5),
+    "llama3.2-1b": _llama(16, 2048, 32, 8, 8192, vocab_size=128256, tie_word_embeddings=True),
+    "mathstral-7b": _llama(32, 4096, 32, 8, 14336, vocab_size=32768),
+    "olmo-1b": _qwen(16, 2048, 16, 16, 8192, vocab_size=50304, tie_word_embeddings=True)
+    | {"model_type": "olmo", "architectures": ["OlmoForCausalLM"]},
 }
 
 

@@ -1,6 +1,7 @@
 """Writes a checkpoint as a model, an adapter or a merged model, and checks what it wrote."""
 
 import argparse
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from pathlib import Path
 from jaxllm import cli
 from jaxllm.errors import UserError, choose
 
+log = logging.getLogger("jaxllm.export")
+
 _EXACT = 1e-3  # of the largest logit: a float32 export that differs by more is wrong
 
 
@@ -16,33 +19,37 @@ def _export(flags: argparse.Namespace) -> None:
     import numpy as np
 
     from jaxllm.model import export, hub, probe
+    from jaxllm.model.nf4 import Nf4
     from jaxllm.model.pretrained import Pretrained
     from jaxllm.training.earlier_run import find_run, open_model
 
-    def opened(path: str, merge: str | None = None) -> Pretrained:
+    def opened(path: str, merge: bool = False) -> Pretrained:
         base, adapter = (flags.base, path) if flags.base else (path, "")
         model = open_model(base, "The checkpoint", adapter_path=adapter)
         if merge and not model.adapter:
             raise UserError(f"{path} has no adapter to merge.")
+        model.quantise(Nf4() if flags.nf4 and model.adapter else None)
         if merge or not model.adapter:
-            model.merge(original=merge == "original")
+            model.merge(original=merge and flags.original)
         model.open_weights()
         return model
 
     dtype = choose("--dtype", flags.dtype, export.DTYPES)
-    out, run = flags.out, find_run(flags.checkpoint)
+    out, run = flags.out and flags.out.expanduser(), find_run(flags.checkpoint)
     if not out:
         if not run or run.folder.remote:
             raise UserError(f"{flags.checkpoint} is no local run, so name a place with --out.")
-        kinds = [{"trained": "merged", "original": "merged-original"}.get(flags.merge)]
+        kinds = ["merged"] * flags.merge + ["original"] * flags.original
         kinds += [flags.dtype] * (flags.dtype != "float32")
-        out = run.folder.local / "exports" / "-".join(filter(None, [str(run.step), *kinds]))
+        out = run.folder.local / "exports" / "-".join([str(run.step), *kinds])
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is in use. Remove it, or give --out another folder.")
 
     trained = opened(flags.checkpoint)
     source = opened(flags.checkpoint, flags.merge) if flags.merge else trained
-    tokenizer = hub.load_tokenizer(source.folder) if hub.has_tokenizer(source.folder) else None
+    tokenizer = source.load_tokenizer() if hub.has_tokenizer(source.folder) else None
+    if trained.adapter and not trained.adapter.base.fingerprint and not trained.arch.nf4:
+        log.warning("This takes the adapter's base as unquantised. For a QLoRA adapter, add --nf4.")
     expected = probe.logits(trained)
 
     def check(draft: Path) -> None:
@@ -51,7 +58,7 @@ def _export(flags: argparse.Namespace) -> None:
             np.abs(x).max() for x in (probe.logits(opened(str(draft))) - expected, expected)
         )
         report = f"Largest logit difference: {difference:.2g}, on logits of up to {largest:.3g}"
-        lossless = flags.dtype == "float32" and flags.merge != "original"
+        lossless = flags.dtype == "float32" and not flags.original
         if not difference <= (_EXACT if lossless else np.inf) * largest:
             raise UserError(f"The export is not the checkpoint's model, and was removed. {report}.")
         print(report)
@@ -71,15 +78,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("checkpoint", metavar="RUN_DIR", help="or RUN_DIR/checkpoints/N, an adapter or a model")
     add("--out", type=Path, help="a new folder; by default one in RUN_DIR/exports")
     add("--dtype", default="float32", help="or bfloat16, float16")
-    add(
-        "--merge",
-        nargs="?",
-        const="trained",
-        choices=("trained", "original"),
-        help="add the adapter to the base as training saw it, or to the unquantised original",
-    )
+    add("--merge", action="store_true", help="add the adapter to the base as training saw it")
+    add("--original", action="store_true", help="merge into the unquantised base instead")
+    add("--nf4", action="store_true", help="another trainer's adapter learned on an NF4 base")
     add("--base", default="", help="the adapter's base model, if it has moved")
     flags = parser.parse_args(argv)
+    flags.merge |= flags.original
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # a GPU may be busy with the run itself
     with cli.command():
         _export(flags)

@@ -134,9 +134,9 @@ class Inputs:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        tokenizer = hub.load_tokenizer(self.model.folder)
+        tokenizer = self.model.load_tokenizer()
         if self.frozen and self.frozen is not self.model:
-            hub.require_same_tokens(tokenizer, hub.load_tokenizer(self.frozen.folder))
+            hub.require_same_tokens(tokenizer, self.frozen.load_tokenizer())
         if self.config.data.template not in ("", RAW):
             tokenizer.chat_template = hub.read_template(self.config.data.template)
         return tokenizer

@@ -23,6 +23,7 @@ from jaxllm.parallel import hardware, hosts, runtime
 from jaxllm.storage import Folder
 from jaxllm.training import run_dir, sizing, startup
 from jaxllm.training.checkpoints import Checkpoint, Saver, complete_steps
+from jaxllm.training.earlier_run import keep_base
 from jaxllm.training.frozen import Backlog, FrozenCache
 from jaxllm.training.loop import Loop
 from jaxllm.training.metrics import Metrics, start_wandb
@@ -218,9 +219,8 @@ class Job(Inputs):
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             reason = str(error)[:200]
             if "RESOURCE_EXHAUSTED" in str(error):
-                raise UserError(
-                    f"The device ran out of memory. ({reason})\n{sizing.after_running_out(*self._planned[:2])}"
-                ) from None
+                advice = sizing.after_running_out(*self._planned[:2])
+                raise UserError(f"The device ran out of memory. ({reason})\n{advice}") from None
             if jax.process_count() > 1 and any(
                 x in str(error) for x in ("Gloo", "NCCL", "UNAVAILABLE")
             ):
@@ -240,6 +240,14 @@ class Job(Inputs):
         run_id = run_dir.write_record(
             folder, (earlier or {}).get("id"), identity, self.steps, config
         )
+        if self.model.arch.lora and not self.model.lasting:
+            if folder.remote:
+                raise UserError(
+                    "Adapters need a base that lasts. Export model.path, and name that."
+                )
+            if not earlier:
+                shutil.rmtree(folder.local / run_dir.BASE, ignore_errors=True)
+            keep_base(self.model, folder.local / run_dir.BASE)
         # All of the export but its weights, so that a checkpoint is a whole model.
         tokenizer = self.tokenizer if hub.has_tokenizer(self.model.folder) else None
         with new_folder(folder.local / run_dir.MODEL_FILES) as draft:

@@ -11,6 +11,7 @@ from jaxllm.data.encoder import Rules
 from jaxllm.data.formats import Patterns
 from jaxllm.data.prepare import Preparer
 from jaxllm.model import hub
+from jaxllm.storage import Folder
 from tests.support import REFERENCE, Workspace
 
 
@@ -45,7 +46,7 @@ def corpus(work, tokenizer):
         address = work.data(source) if isinstance(source, list) else source
         patterns = Patterns(*(rules.pop(name, "") for name in Patterns._fields))
         chosen = Rules(**{"max_length": 2048, "patterns": patterns} | rules)
-        preparer = Preparer(lambda: tokenizer, vocabulary, work.path / "cache")
+        preparer = Preparer(lambda: tokenizer, vocabulary, Folder(str(work.path / "cache")))
         return preparer.prepare(str(address), str(mask), chosen, setting)
 
     return build

@@ -18,7 +18,7 @@ from jaxllm.data.rows import lay_out
 from jaxllm.job import Job
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.ops.attention import Attention
-from jaxllm.parallel.mesh import AXES
+from jaxllm.parallel.mesh import make_mesh
 from jaxllm.training.earlier_run import open_model
 
 ROOT = Path(__file__).parents[1]
@@ -46,9 +46,14 @@ def sequence(ids, first_target=1):
     return TokenSequence(np.array(ids), np.arange(len(ids)) >= first_target)
 
 
+def mesh_of(data=1, fsdp=1, tensor=1, context=1):
+    sizes = {"data": data, "fsdp": fsdp, "tensor": tensor, "context": context}
+    return make_mesh(jax.devices()[: data * fsdp * tensor * context], sizes)
+
+
 def on_mesh(fn, source, mesh_shape=(1, 1, 1), dtype="float32"):
     """Calls fn(model) on every device of a mesh, and returns the first device's result."""
-    mesh = jax.make_mesh(mesh_shape, AXES, devices=jax.devices()[: np.prod(mesh_shape)])
+    mesh = mesh_of(*mesh_shape)
     source.open_weights()
     model = Decoder(source.arch, source.loader(mesh, jnp.dtype(dtype)))
     specs = jax.tree.map(lambda x: x.sharding.spec, model)
@@ -117,7 +122,7 @@ class Workspace:
         """Returns the lines of metrics.jsonl that are updates."""
         job = self.job(changes, devices)
         job.train()
-        return self.updates(job.run_dir)
+        return self.updates(job.run_dir.local)
 
     def lines(self, run_dir=None):
         text = ((run_dir or self.run_dir) / "metrics.jsonl").read_text()

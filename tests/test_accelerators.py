@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm.batch import Shape
-from jaxllm.errors import UserError
 from jaxllm.ops.attention import Attention, best_backend
 from jaxllm.ops.attention_cudnn import cudnn
-from jaxllm.parallel.mesh import make_mesh
+from jaxllm.parallel import hardware
 from tests.support import edit_json
 
 MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "model.dtype": "bfloat16"}
@@ -23,7 +22,7 @@ MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "model.dtype": "bfloat
 def lowered(work, platform, backend, recompute="none"):
     edit_json(work.model("llama3") / "config.json", head_dim=128, vocab_size=1000)
     job = work.job(MESH | {"teacher.path": work.model("llama3")}, devices=8)
-    plan = job.plan()
+    plan = job.plan(inline=True)
     how = plan.how._replace(attention=Attention(backend, 512, 256), recompute=recompute)
     traces = job.programs(plan._replace(how=how)).trace([Shape(1024, 1536, 8, 768)], True, False)
     with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
@@ -66,36 +65,12 @@ def test_replicas_exchange_nothing_until_the_update_ends(work):
 
 def test_each_device_gets_its_back_end():
     def backend(platform, kind, capability="", dtype="bfloat16"):
-        device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
-        return best_backend(device, jnp.dtype(dtype), 128)
+        names = {"platform": platform, "device_kind": kind, "compute_capability": capability}
+        device = SimpleNamespace(**names, memory_stats=lambda: {"bytes_limit": 1})
+        return best_backend(hardware.of(device), jnp.dtype(dtype), 128)
 
     assert backend("gpu", "NVIDIA H100", "9.0") == "cudnn"
+    assert backend("gpu", "NVIDIA GB300", "10.3") == "cudnn"
     assert backend("gpu", "NVIDIA H100", "9.0", "float32") == "xla"
     assert backend("gpu", "NVIDIA A100", "8.0") == "xla"
     assert backend("tpu", "TPU v6 lite") == "splash"
-
-
-@pytest.mark.parametrize(
-    ("asked", "wanted_fsdp", "expected"),
-    [
-        ((0, 0, 1), 1, (8, 1, 1)),
-        ((0, 0, 2), 2, (2, 2, 2)),
-        ((0, 0, 1), 100, (2, 4, 1)),  # the width allows no more
-        ((2, 0, 1), 1, (2, 4, 1)),
-        ((1, 2, 1), 1, (4, 2, 1)),
-    ],
-)
-def test_spare_devices_go_to_fsdp_as_memory_needs_and_then_to_data(asked, wanted_fsdp, expected):
-    sizes = dict(zip(("data", "fsdp", "tensor"), asked, strict=True))
-    mesh = make_mesh(jax.devices(), sizes, {"the width": ("width", 12)}, wanted_fsdp)
-    assert tuple(mesh.shape.values()) == expected
-
-
-def test_less_memory_gives_more_recomputation_and_then_an_error(work):
-    job = work.job()
-    plans = [job.plan(device_bytes=size) for size in range(10**7, 4 * 10**6, -250_000)]
-    policies = list(dict.fromkeys(plan.how.recompute for plan in plans))
-    assert policies == ["none", "mlp", "matmuls", "all"]
-    assert plans[-1].shapes[-1].tokens < plans[0].shapes[-1].tokens
-    with pytest.raises(UserError, match="Use more devices"):
-        job.plan(device_bytes=100_000)

@@ -14,8 +14,9 @@ from jaxllm.errors import UserError
 from jaxllm.model import probe
 from jaxllm.model.weights import named_values
 from jaxllm.ops import noise
-from jaxllm.training.checkpoints import Checkpoints
+from jaxllm.training.checkpoints import Checkpoint, Saver
 from jaxllm.training.earlier_run import open_model
+from jaxllm.training.startup import load_fixed
 from tests.support import REFERENCE, TRAINING, column, edit_json, edit_weights, logits, on_mesh
 
 IDS = list(range(3, 27))
@@ -60,7 +61,7 @@ def test_only_adapters_learn_and_are_stored(work):
     work.recipe = "qlora"
     job = work.job(RUN | {"optimizer.weight_decay": 0.5, "lora.targets": "q_proj,mlp.up_proj"})
     job.open_weights()
-    loop, state = job.start(None, 2, print)
+    loop, state = job.start(0, 2, print)
     before = jax.device_get(loop.fixed.base)
     (_, first), (state, _) = loop.updates(state, 0, 2)
     jax.tree.map(np.testing.assert_array_equal, before, jax.device_get(loop.fixed.base))
@@ -69,10 +70,12 @@ def test_only_adapters_learn_and_are_stored(work):
             f"{name}_proj.lora_{factor}.weight" for name in ("q", "up") for factor in "AB"
         ]
     assert all(np.abs(x).min() > 0 for x in jax.tree.leaves(state.model))
-    checkpoints = Checkpoints(work.path / "checkpoints")
+    checkpoints = Saver(str(work.path / "checkpoints"))
     checkpoints.save(2, state)
     checkpoints.wait()
-    assert all(".lora_" in name for name in checkpoints.tensors(2, "first_moment"))
+    assert all(
+        ".lora_" in name for name in Checkpoint(str(work.path / "checkpoints"), 2).moments()[0]
+    )
     assert first["grad_norm"] > 0
 
 
@@ -145,7 +148,7 @@ def test_dpo_continues_an_adapter_against_the_starting_policy(work, qlora):
 
     job = work.job(run | {"train.frozen": "inline"})
     job.open_weights()
-    base, reference = map(named_values, job._load_fixed(job.plan(), with_frozen=True))
+    base, reference = map(named_values, load_fixed(job.programs(job.plan()), job.model, job.frozen))
     assert all(reference[weight] is x for weight, x in base.items())
 
 
@@ -167,7 +170,7 @@ def test_the_default_merge_keeps_the_logits_of_training(work, qlora, capsys):
     assert difference < 1e-4
     np.testing.assert_allclose(logits(merged, IDS), expected, atol=1e-4)
 
-    original, difference = exported(capsys, qlora, "--merge=original")
+    original, difference = exported(capsys, "--merge", "--original", qlora)
     assert difference > 0.05
     name = "model.layers.1.mlp.up_proj"
     a, b = (
@@ -268,3 +271,34 @@ def test_a_run_cannot_gain_or_change_adapters(work, qlora):
     work.train({"run_dir": work.path / "full", "train.steps": 1})
     with pytest.raises(UserError, match=r"lora\.rank: was None"):
         work.train({"run_dir": work.path / "full", "lora.rank": 2})
+
+
+def test_adapters_on_another_runs_checkpoint_outlive_it(work, capsys):
+    work.recipe = "sft"
+    work.train({"run_dir": work.path / "first", "train.steps": 1})
+    work.train(RUN | {"model.path": work.path / "first", "train.steps": 1})
+    expected = logits(work.run_dir, IDS)
+    shutil.rmtree(work.path / "first")
+    merged, _ = exported(capsys, work.run_dir / "export", "--merge", "--out", work.path / "merged")
+    np.testing.assert_allclose(logits(merged, IDS), expected, atol=1e-4)
+
+
+def test_another_trainers_qlora_adapter_merges_into_its_quantised_base(work, capsys):
+    adapter = shutil.copytree(REFERENCE / "qwen2_adapter", work.path / "adapter")
+    expected = logits(REFERENCE / "qwen2_nf4", IDS, adapter=adapter)
+    flags = adapter, "--merge", "--base", REFERENCE / "qwen2", "--out"
+    told, _ = exported(capsys, *flags, work.path / "told", "--nf4")
+    shutil.copy(REFERENCE / "qwen2_nf4/config.json", adapter)
+    found, _ = exported(capsys, *flags, work.path / "found")
+    for folder in (told, found):
+        np.testing.assert_allclose(logits(folder, IDS), expected, atol=1e-3)
+
+
+def test_an_adapters_tokenizer_splits_text_as_its_bases_does(work):
+    folder = shutil.copytree(REFERENCE / "qwen2_adapter", work.path / "adapter")
+    for place in (folder, work.model("qwen2")):
+        shutil.copytree(REFERENCE / "tokenizer", place, dirs_exist_ok=True)
+        edit_json(place / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    base = str(work.model("qwen2"))
+    plain, adapted = (open_model(base, "", {}, x).load_tokenizer() for x in ("", str(folder)))
+    assert plain("It is 12 past.")["input_ids"] == adapted("It is 12 past.")["input_ids"]

@@ -2,13 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.batch import Shape
 from jaxllm.data.rows import lay_out
 from jaxllm.errors import UserError
 from jaxllm.ops import attention, attention_cudnn, attention_xla
 from jaxllm.ops.attention import Attention
-from tests.support import sequence
+from jaxllm.parallel.heads import across, split, whole_heads
+from tests.support import mesh_of, sequence
 
 KERNELS = {
     "xla": Attention("xla", 48, 64),  # does not divide the row
@@ -141,3 +143,34 @@ def test_a_wrong_kernel_stops_the_run(work, monkeypatch):
     with pytest.raises(UserError, match="differs from the reference"):
         work.train()
     assert work.lines() == []
+
+
+@pytest.mark.parametrize(
+    ("heads", "tensor", "context", "on_each"),
+    [
+        ((9, 3), 1, 2, 5),
+        ((9, 3), 2, 2, 3),
+        ((28, 4), 2, 4, 4),
+        ((28, 4), 1, 8, 4),
+        ((4, 4), 2, 2, 1),
+    ],
+)
+def test_heads_are_dealt_whatever_their_number(heads, tensor, context, on_each):
+    rng, size, mesh = np.random.default_rng(0), 4, mesh_of(tensor=tensor, context=context)
+    forest = lay_out([sequence(range(12)), sequence([0, 1, 5, 6, 7])], Shape(16, 16, 2, 16)).forest
+    attend, way = attention.reference(forest, None), split(*heads, mesh.shape)
+    q, k, v = (rng.standard_normal((16, n * size), np.float32) for n in (*heads, heads[1]))
+
+    def in_heads(x):
+        return x.reshape(len(x), -1, size)
+
+    def dealt(*qkv):
+        return across(attend, *(in_heads(whole_heads(x, way)) for x in qkv), way)
+
+    spec = PartitionSpec("context", "tensor")
+    mapped = jax.shard_map(dealt, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    found = jax.jit(mapped)(*jax.device_put((q, k, v), NamedSharding(mesh, spec)))
+    np.testing.assert_allclose(
+        in_heads(np.asarray(found)), attend(*map(in_heads, (q, k, v))), atol=1e-5
+    )
+    assert way.heads[0] == on_each

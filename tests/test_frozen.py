@@ -89,7 +89,7 @@ def test_the_reference_is_out_of_memory_while_dpo_trains(work):
         job = work.job({"train.steps": 1})
         job.open_weights()
         before = sum(x.nbytes for x in jax.live_arrays())
-        started = job.start(None, 1, lambda line: None)
+        started = job.start(0, 1, lambda line: None)
         assert started[0].fixed.frozen is None
         return sum(x.nbytes for x in jax.live_arrays()) - before
 

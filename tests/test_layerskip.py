@@ -82,11 +82,13 @@ def test_the_head_runs_for_active_exits_alone(work, monkeypatch):
     work.recipe = "layerskip"
     job = work.job({"model.path": work.model("deep"), "layerskip.rotation": 3})
     job.open_weights()
-    loop, state = job.start(None, 3, print)
-    assert sum(name == "accumulate" for name, _ in loop.programs.compiled) == len(loop.plan.shapes)
+    loop, state = job.start(0, 3, print)
+    assert sum(name == "accumulate" for name, _ in loop.programs.compiled) == len(
+        loop.programs.plan.shapes
+    )
     for (_, line), exits in zip(loop.updates(state, 0, 3), (3, 2, 2), strict=True):
         jax.effects_barrier()
-        assert len(chunks) == -(-exits * line["targets"] // loop.plan.how.head_chunk)
+        assert len(chunks) == -(-exits * line["targets"] // loop.programs.plan.how.head_chunk)
         chunks.clear()
 
 

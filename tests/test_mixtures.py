@@ -13,8 +13,9 @@ from jaxllm import preview
 from jaxllm.batch import Shape
 from jaxllm.data import prepare, readers, windows, workers
 from jaxllm.data.encoder import Encoder
-from jaxllm.data.loader import build_update, deal
+from jaxllm.data.loader import Seats, build_update, deal
 from jaxllm.data.mixture import Mixture, Part
+from jaxllm.data.mixture_file import Entry, entries
 from jaxllm.data.packing import Example
 from jaxllm.errors import UserError
 from tests.support import PAIRS, REFERENCE, ROWS, column
@@ -55,10 +56,10 @@ def test_a_text_file_stays_one_document(work, corpus, monkeypatch):
 
 def test_a_window_with_more_documents_than_paths_is_split(corpus):
     example = corpus([{"text": "a"}] * 100, join=True, max_length=64).example(0)
-    update = build_update([example._replace(number=5)], [Shape(64, 0, 8, 64)], 1)
+    update = build_update([example._replace(number=5)], [Shape(64, 0, 8, 64)], Seats(1))
     assert [len(batch.sequences[0]) for batch in update.micro_batches] == [8] * 4
     assert {batch.rows.owners[0, 0] for batch in update.micro_batches} == {5}
-    assert update.row_tokens == update.totals.targets == 64
+    assert update.totals.targets == 64
 
 
 @pytest.fixture
@@ -250,3 +251,16 @@ def test_the_qlora_preset_has_two_terms(work):
     job = work.job_from([f"{flags[0]}:llama2-70b", *flags[1:]])
     assert (job.objective.terms, job.steps) == ({"pairs": 0.5, "text": 0.5}, 3)
     assert [example.term for example in job.order[0]] == [0] * 6 + [1] * 6
+
+
+def test_a_path_is_beside_the_mixture_if_it_exists_there(work):
+    (work.path / "mixes/data").mkdir(parents=True)
+    work.data(TEXTS, "mixes/data/a.jsonl")
+    work.data(TEXTS, "up.jsonl")
+    paths = ["./data/a.jsonl", "../up.jsonl", "data/*.jsonl", "data/gsm8k"]
+    lines = [f"s{n}: {{<<: *first, path: '{path}'}}" for n, path in enumerate(paths)]
+    file = work.path / "mixes/data_mix.yaml"
+    file.write_text("\n".join(["first: &first {path: data, weight: 3}", *lines]))
+    _, *found = entries(Entry(str(file), *[""] * 6, False), "data.train").values()
+    assert [x.path for x in found] == [*(str(file.parent / x) for x in paths[:3]), "data/gsm8k"]
+    assert {x.weight for x in found} == {3}

@@ -22,8 +22,16 @@ from jaxllm.model.architecture import read_architecture
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.model.weights import named_values
-from jaxllm.parallel.mesh import AXES
-from tests.support import EXACT, REFERENCE, edit_json, edit_weights, logits, on_mesh, sequence
+from tests.support import (
+    EXACT,
+    REFERENCE,
+    edit_json,
+    edit_weights,
+    logits,
+    mesh_of,
+    on_mesh,
+    sequence,
+)
 
 FAMILIES = sorted(path.stem for path in REFERENCE.glob("*.logits"))
 
@@ -37,9 +45,7 @@ def assert_matches_transformers(folder, name, **options):
 def round_trip(folder, dtype="bfloat16", overrides=None):
     source = Pretrained(str(folder), "model.path", overrides or {})
     source.open_weights()
-    model = Decoder(
-        source.arch, source.loader(jax.make_mesh((2, 2, 2), AXES), jnp.dtype("float32"))
-    )
+    model = Decoder(source.arch, source.loader(mesh_of(2, 2, 2), jnp.dtype("float32")))
     out = folder.parent / "export"
     with new_folder(folder.parent / "description") as draft:
         export.describe(draft, source, hub.load_tokenizer(folder), ["<|im_end|>"])

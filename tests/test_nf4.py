@@ -127,3 +127,10 @@ def test_other_or_damaged_quantised_checkpoints_are_refused(work):
     edit_json(folder / "config.json", quantization_config=fp4)
     with pytest.raises(UserError, match="must be bitsandbytes' NF4"):
         opened(folder)
+
+
+def test_a_config_that_wrongly_claims_nf4_quantises_nothing(work):
+    (work.model("qwen2") / "config.json").write_bytes(
+        (REFERENCE / "qwen2_nf4/config.json").read_bytes()
+    )
+    assert opened(work.model("qwen2")).arch.nf4 is None

@@ -103,6 +103,45 @@ def test_every_objective_takes_a_mesh(work, recipe, name, frozen):
     check(work, name, mesh | ({"train.frozen": frozen} if frozen else {}), devices=8)
 
 
+RUNS = {"sft": "qlora", "distill": "js_divergence", "dpo": "sigmoid", "layerskip": "linear"}
+
+
+def check_on(work, recipe, name, changes=None, **mesh):
+    work.recipe = recipe
+    chosen = {f"mesh.{axis}": size for axis, size in mesh.items()} | (changes or {})
+    check(work, name, chosen, devices=np.prod(list(mesh.values())))
+
+
+@pytest.mark.parametrize("recipe", RUNS)  # the models have 3, 3, 2 and 5 layers
+def test_every_objective_takes_tensor_pipeline_and_context_at_once(work, recipe):
+    rows = {"train.row_tokens": 512 if recipe == "dpo" else 256}
+    check_on(work, recipe, RUNS[recipe], rows, tensor=2, pipeline=2, context=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["data", "fsdp", "tensor", "context", "pipeline"])
+@pytest.mark.parametrize("recipe", RUNS)
+def test_every_objective_takes_each_axis_alone(work, recipe, axis):
+    check_on(work, recipe, RUNS[recipe], **{axis: 2})
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "mesh"),
+    [
+        ("distill", "skewed_reverse_kl", {"context": 3, "pipeline": 2}),  # with sliding windows
+        ("distill", "adaptive_kl", {"tensor": 4, "context": 2}),  # over 2 key heads
+        ("layerskip", "exponential", {"pipeline": 4, "fsdp": 2}),
+    ],
+)
+def test_axes_need_not_divide_the_heads_or_the_layers(work, recipe, name, mesh):
+    check_on(work, recipe, name, **mesh)
+
+
+@pytest.mark.parametrize("mesh", [{"fsdp": 1}, {"fsdp": 2, "pipeline": 2}])
+def test_offloading_changes_nothing(work, mesh):
+    check_on(work, "dpo", "sigmoid", {"model.offload": True, "optimizer.offload": True}, **mesh)
+
+
 def test_a_teacher_inside_the_update_gives_what_its_cache_does(work):
     check(work, "forward_kl", {"train.frozen": "inline"})
     assert not (work.path / "cache/frozen").exists()

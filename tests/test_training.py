@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 from jaxllm import settings
 from jaxllm.errors import UserError
+from jaxllm.storage import Folder
 from jaxllm.training import run_dir
 from jaxllm.training.metrics import Metrics
 from jaxllm.training.optimizer import Optimizer, State
@@ -34,7 +35,7 @@ LONG = {
 
 def optimizer(**changes):
     options = settings.defaults("").optimizer.to_dict() | changes
-    del options["state"]
+    del options["state"], options["offload"]
     return Optimizer(**options)
 
 
@@ -139,7 +140,7 @@ def test_a_run_resumes_on_another_mesh(work, monkeypatch):
     whole = work.train(LONG | {"run_dir": work.path / "whole"})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         crash_after(patch, 5)
-        work.train(LONG | {"mesh.fsdp": 2, "mesh.tensor": 2}, devices=4)
+        work.train(LONG | {"mesh.fsdp": 2, "mesh.tensor": 2, "optimizer.offload": True}, devices=4)
     resumed = work.train(LONG, devices=3)
     np.testing.assert_allclose(column(resumed, "loss"), column(whole, "loss"), rtol=1e-4)
 
@@ -162,7 +163,7 @@ def test_each_program_compiles_once_and_before_update_1(work, monkeypatch):
         work.train(run)
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
-    shapes = work.job(run).plan(cached=True).shapes
+    shapes = work.job(run).plan().shapes
     assert events.count("jit(_accumulate)") == len(shapes)
     assert events[events.index("update") :] == ["update"] * 7 + ["export"]
 
@@ -201,7 +202,7 @@ def test_a_different_run_is_neither_overwritten_nor_continued(work):
     ]:
         with pytest.raises(UserError, match=message):
             work.train(run | changes)
-    with run_dir.locked(work.run_dir), pytest.raises(UserError, match="Another job"):
+    with run_dir.locked(Folder(str(work.run_dir))), pytest.raises(UserError, match="Another job"):
         work.train(run)
     assert before == {path: path.read_bytes() for path in work.run_dir.rglob("*.json*")}
 

@@ -1,5 +1,6 @@
 """What data.train or data.eval names: one source, a YAML file of several, or a pickle of two."""
 
+import glob
 import math
 import re
 from collections.abc import Mapping
@@ -47,7 +48,8 @@ def _pairs(node: Any, what: str) -> dict[str, Any]:
     keys = [str(key.value) for key, _ in node.value]
     if twice := next((key for key in keys if keys.count(key) > 1), None):
         raise UserError(f"{what} has {twice} twice.")
-    return {key: value for key, (_, value) in zip(keys, node.value, strict=True)}
+    own = {key: value for key, (_, value) in zip(keys, node.value, strict=True)}
+    return (_pairs(own.pop("<<"), what) if "<<" in own else {}) | own
 
 
 def _entry(node: Any, default: Entry, folder: Path, what: str) -> Entry:
@@ -69,9 +71,13 @@ def _entry(node: Any, default: Entry, folder: Path, what: str) -> Entry:
     fields["weight"] = _number(fields.get("weight", 1), f"{what}: the weight")
     for key in fields.keys() & {"path", "label_mask"}:
         # Relative to the file, unless nothing by that name lies there: it may be a hub data set.
-        first = re.split(r"[/*?\[]", fields[key])[0]
-        if fields[key] and "://" not in fields[key] and any(folder.glob(f"{first}*")):
-            fields[key] = str(folder / fields[key])
+        beside = folder / fields[key]
+        if fields[key] and (
+            beside.exists() or glob.glob(fields[key], root_dir=folder, recursive=True)
+        ):
+            fields[key] = str(beside)
+    if (path := Path(fields["path"])).suffix.lower() in _SUFFIXES or pickled.is_pickle(path):
+        raise UserError(f"{what}: {path} holds several sources, so it cannot be one of a mixture.")
     return default._replace(**fields)
 
 

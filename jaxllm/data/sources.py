@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import fsspec
+from filelock import FileLock
 from fsspec.utils import compressions
 
 from jaxllm.errors import UserError
@@ -71,9 +72,10 @@ def _download(system: Any, path: str, cache_dir: Path) -> Source:
     folder = cache_dir / "downloads" / digest_of([name, info.get("size"), version])
     name = name.partition("?")[0]  # the query may hold a signature
     file = "data" + "".join(PurePosixPath(name).suffixes[-2:])
-    if not (version and folder.exists()):
-        with new_folder(folder) as draft:
-            system.get_file(path, str(draft / file))
+    with FileLock(folder.with_suffix(".lock")):
+        if not (version and folder.exists()):
+            with new_folder(folder) as draft:
+                system.get_file(path, str(draft / file))
     return Source(name, folder / file)
 
 

@@ -171,8 +171,8 @@ class Decoder(nnx.Module):
 
     def stack(
         self, x: Float[Array, "*M t D"], row: Row, how: Execution, route: Route | None = None
-    ) -> Float[Array, "*exits *M t D"]:
-        """Runs the layers on this device's t tokens. Gives the last output, or the route's slots."""
+    ) -> Float[Array, "... t D"]:
+        """Runs the layers on this device's t tokens. Gives the last output, or a route's."""
         layers, lora, keys = self.arch.layers, self.arch.lora, None
         if row.turn and lora and lora.dropout:
             # A token's dropout follows its id and position, so sequences can still share a prefix.
@@ -210,7 +210,7 @@ class Decoder(nnx.Module):
 
     def states(
         self, row: Row, how: Execution, route: Route | None = None
-    ) -> Float[Array, "*exits M*T D"]:
+    ) -> Float[Array, "*exits MT D"]:
         """The normalised state of every token, ready for the head."""
         x = self.stack(self.embed(row.tokens, how.dtype), row, how, route)
         x = collectives.gather(self.norm(x), SEQUENCE, -2)

@@ -22,7 +22,14 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_base.json")
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *ADAPTER_FILES)
+OLD_ADAPTER = "adapter_model.bin"
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    *TOKENIZER_FILES,
+    *ADAPTER_FILES,
+    OLD_ADAPTER,
+)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -70,11 +77,12 @@ def has_tokenizer(folder: Path) -> bool:
     )
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, config: Any = None) -> Any:
+    """The model's type can change how text is split, so an adapter's folder needs its `config`."""
     if not has_tokenizer(folder):
         raise UserError(f"{folder} has no tokenizer.json.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the Rust library raises plain Exception
         raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
 

@@ -1,5 +1,6 @@
 """PEFT's adapter folders, and our note in them of the base that an adapter learned against."""
 
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from jaxllm import torch_files
 from jaxllm.errors import UserError
 from jaxllm.files import file_digest
-from jaxllm.model import hub
+from jaxllm.model import bnb, hub
 from jaxllm.model.architecture import Lora
 from jaxllm.model.nf4 import Nf4
 from jaxllm.model.tensors import Coded, Tensors, list_safetensors
@@ -24,14 +26,21 @@ _UNSUPPORTED = (
     *("fan_in_fan_out", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
     *("kasa_config", "modules_to_save", "trainable_token_indices"),
 )
-_BASE_INTACT = (True, False, "gaussian", "eva", "orthogonal")  # other starts rewrite the base
+_BASE_INTACT = (
+    True,
+    False,
+    "gaussian",
+    "eva",
+    "orthogonal",
+    "nora",
+)  # other starts rewrite the base
 _MARKED = ("model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight")
 
 type Moments = tuple[Tensors, Tensors, int]  # both of Adam's, and how many updates they have seen
 
 
 class Base(NamedTuple):
-    """What an adapter was trained on. Of another trainer's, only the path is known."""
+    """What an adapter was trained on. Other trainers record less of it."""
 
     path: str
     overrides: dict[str, Any]
@@ -40,6 +49,7 @@ class Base(NamedTuple):
 
 
 class Adapter(NamedTuple):
+    name: str  # as the user gave it
     folder: Path
     base: Base
     lora: Lora
@@ -73,20 +83,25 @@ def read_config(folder: Path, tensors: Tensors) -> tuple[Base, Lora]:
     # target_modules may be a pattern, so the tensors say which it matched.
     targets = {name.split(".")[-3] for name in tensors if name.endswith(".lora_A.weight")}
     note = hub.read_json(folder / NOTE) if (folder / NOTE).exists() else {}
+    beside = hub.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     base = Base(
         config.get("base_model_name_or_path") or "",
         note.get("overrides", {}),
-        Nf4(**note["nf4"]) if note.get("nf4") else None,
+        Nf4(**note["nf4"]) if note.get("nf4") else bnb.declared(beside),
         note.get("fingerprint", {}),
     )
-    return base, Lora(rank, float(alpha), tuple(sorted(targets)))
+    return base, Lora(rank, float(alpha), tuple(sorted(targets)), config.get("lora_dropout") or 0.0)
 
 
-def read(folder: Path) -> Adapter:
-    stored = list_safetensors(folder / WEIGHTS)
-    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
-    base, lora = read_config(folder, tensors)
-    return Adapter(folder, base, lora, tensors, lambda cache: file_digest(folder / WEIGHTS, cache))
+def read(name: str, folder: Path) -> Adapter:
+    pickled = not (folder / WEIGHTS).exists() and (folder / hub.OLD_ADAPTER).exists()
+    file = folder / (hub.OLD_ADAPTER if pickled else WEIGHTS)
+    stored = torch_files.load(file) if pickled else list_safetensors(file)
+    if not isinstance(stored, dict):
+        raise UserError(f"{file} holds no named tensors.")
+    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+    digest = functools.partial(file_digest, file)
+    return Adapter(name, folder, *read_config(folder, tensors), tensors, digest)
 
 
 def config_files(base: Base, lora: Lora) -> dict[str, dict[str, Any]]:

@@ -36,6 +36,7 @@ class Pretrained:
     """
 
     tensors: Tensors
+    lasting = True  # its files will be there later, in a form that PEFT can load
 
     def __init__(self, path: str, setting: str, overrides: Mapping[str, Any] = {}) -> None:
         self._path, self._setting, self._overrides = path, setting, dict(overrides)
@@ -62,7 +63,7 @@ class Pretrained:
         """The base is quantised if it was when the adapter learned."""
         self._change(lora=adapter.lora)
         self.adapter, self.moments = adapter, adapter.moments
-        owner = f"The adapter {adapter.folder}"
+        owner = f"The adapter {adapter.name}"
         wanted = [weight for weight in weights_of(self.arch) if weight.in_adapter]
         try:
             others = tensors.check(adapter.tensors, wanted, "it")
@@ -96,9 +97,11 @@ class Pretrained:
             self.moments = None
         elif (given := self.adapter.lora)[:3] != wanted[:3]:
             raise UserError(
-                f"To continue the adapter {self.adapter.folder}, set lora.rank={given.rank}, "
+                f"To continue the adapter {self.adapter.name}, set lora.rank={given.rank}, "
                 f"lora.alpha={given.alpha} and lora.targets={','.join(given.targets)}. To start "
-                "a new one on top of it, first run `python -m jaxllm.export --merge` on it."
+                f"a new one on top of it, run `python -m jaxllm.export {self.adapter.name} --merge "
+                "--out=FOLDER`, and train that with model.quantize='': NF4 would round the first "
+                "adapter away."
             )
         self._seed = seed
         self._change(lora=wanted)
@@ -109,6 +112,10 @@ class Pretrained:
             self._merges, self.moments = True, None
             self._rounds_to = None if original or not self._asked_nf4 else self.arch.nf4
             self.arch = self.arch.plain
+
+    def load_tokenizer(self) -> Any:
+        own = (self.folder / "config.json").exists()
+        return hub.load_tokenizer(self.folder, None if own else resolve(self.config))
 
     @property
     def start(self) -> Architecture:
@@ -148,17 +155,16 @@ class Pretrained:
         self._fingerprint = peft.fingerprint(found)
         projections = [name for name in found if name.endswith("_proj.weight")]
         kinds = {x.kind if isinstance(x := found[name], Coded) else None for name in projections}
-        if self.arch.nf4 and kinds != {None}:
-            if len(kinds) > 1 and not self._asked_nf4:
-                log.warning(f"{self._path} is only partly quantised, so it is kept decoded.")
-                self._change(nf4=None)
-            else:
-                self._change(nf4=min(filter(None, kinds)))
+        if self.arch.nf4 and None in kinds and not self._asked_nf4:
+            log.warning(f"{self._path} is not wholly quantised, so it is kept in 16 bits or more.")
+            self._change(nf4=None)
+        elif self.arch.nf4:
+            self._change(nf4=min(filter(None, kinds), default=self.arch.nf4))
         if self.adapter:
             known = self.adapter.base.fingerprint
             if any(known.get(name, signs) != signs for name, signs in self._fingerprint.items()):
                 raise UserError(
-                    f"The adapter {self.adapter.folder} was trained on another base model than the "
+                    f"The adapter {self.adapter.name} was trained on another base model than the "
                     f"one at {self._path}; its own was at {self.adapter.base.path}."
                 )
         if self._merges and (kind := self._rounds_to):
@@ -178,7 +184,7 @@ class Pretrained:
 
     def digest(self, cache_dir: Path) -> str:
         """Changes whenever the starting model's weights do."""
-        adapter = self.adapter and [self.adapter.digest(cache_dir), self.adapter.lora]
+        adapter = self.adapter and [self.adapter.digest(cache_dir), self.adapter.lora[:3]]
         changes = [adapter, self._rounds_to if self._merges else self.arch.nf4]
         digest = self._base_digest(cache_dir)
         return digest_of([digest, changes]) if any(changes) else digest

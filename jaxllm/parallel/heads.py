@@ -1,4 +1,4 @@
-"""Attention needs whole rows, so devices that split a row trade its tokens for some of the heads."""
+"""Attention needs whole rows, so devices that split a row trade tokens for heads."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -74,7 +74,7 @@ def _detect(timeout: int) -> Place | None:
 
 
 def _own_gpus(number: int, neighbours: int) -> list[int] | None:
-    """The processes of a machine share out the GPUs that they see, unless each was given its own."""
+    """A machine's processes share out the GPUs that they see, unless each was given its own."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = len(visible.split(",")) if visible else len(list(Path("/dev").glob("nvidia[0-9]*")))
     if "JAX_LOCAL_DEVICE_IDS" in os.environ or "SLURM_GPUS_PER_TASK" in os.environ:
@@ -104,7 +104,7 @@ def _reach(place: Place, timeout: int) -> None:
 
 
 def connect(coordinator: str | None, processes: int | None, process: int | None, wait: int) -> None:
-    """Joins the job that the flags or the scheduler describe, if any. Call before other JAX code."""
+    """Joins the job that the flags or the scheduler describe, if any, before other JAX code."""
     flags = coordinator, processes, process
     if flags == (None,) * 3:
         place = _detect(wait)

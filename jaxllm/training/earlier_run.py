@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxllm.errors import UserError
 from jaxllm.files import digest_of
-from jaxllm.model import hub, peft
+from jaxllm.model import export, hub, peft
 from jaxllm.model.pretrained import Pretrained, RandomWeights
 from jaxllm.model.tensors import Tensors
 from jaxllm.storage import Folder
@@ -56,6 +58,8 @@ def find_run(path: str) -> Run | None:
 
 
 class _FullRun(Pretrained):
+    lasting = False
+
     def __init__(self, run: Run, setting: str, overrides: Mapping[str, Any]) -> None:
         super().__init__(str(run.description), setting, overrides)
         self._run, self.moments = run, run.moments
@@ -74,11 +78,20 @@ def _find_adapter(path: str, setting: str) -> peft.Adapter | None:
     if not (folder / peft.CONFIG).exists():
         return None
     if not run:
-        return peft.read(folder)
+        return peft.read(path, folder)
     tensors = run.checkpoint.tensors()
     return peft.Adapter(
-        folder, *peft.read_config(folder, tensors), tensors, run.digest, run.moments
+        path, folder, *peft.read_config(folder, tensors), tensors, run.digest, run.moments
     )
+
+
+def keep_base(model: Pretrained, folder: Path) -> None:
+    """Adapters need their base for good, and another run may delete its checkpoint any time."""
+    if not folder.exists():
+        whole = open_model(model.address, "model.path")
+        whole.open_weights()
+        export.export(folder, whole.folder, whole.tensors, np.dtype("float32"))
+    model.address = str(folder.resolve())
 
 
 def open_model(
@@ -94,7 +107,10 @@ def open_model(
         if adapter or not (adapter := _find_adapter(adapter_path, "The adapter")):
             raise UserError(f"{adapter_path} must be an adapter, and {path} a model without one.")
     elif adapter and not any(adapter.folder.glob(hub.WEIGHT_FILES[0])):
-        path, setting = adapter.base.path, f"{setting}: the adapter's base"
+        path, setting = (
+            adapter.base.path,
+            f"{setting}: the adapter's base (if it has moved, see model.adapter, or --base)",
+        )
         if not path:
             raise UserError(f"{setting} is not named in {adapter.folder / peft.CONFIG}.")
     overrides = {**(adapter.base.overrides if adapter else {}), **overrides}

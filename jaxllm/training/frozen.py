@@ -62,7 +62,7 @@ class FrozenCache:
         return all(seen)
 
     def _lacks(self, examples: Iterable[Example], must_fit: bool) -> str | None:
-        """A bit for each sequence, as text. None if they must fit in half of the disk, and do not."""
+        """A flag for each sequence, as text. None if they must fit in half the disk, and do not."""
         known, lacks = set(self._store.list().result()), bytearray()
         room = shutil.disk_usage(self._root.local).free / 2  # the rest is for checkpoints
         room = room if must_fit else math.inf

@@ -1,4 +1,4 @@
-"""Turns a request into a plan for real devices: the mesh, the kernels and the micro-batch shapes."""
+"""Turns a request into a plan for real devices: the mesh, the kernels and the rows' shapes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
