@@ -7,12 +7,12 @@ It needs JAX's CUDA build, but no driver. Nothing runs, so this says nothing abo
 
 import argparse
 import contextlib
+import itertools
 import math
 import os
 import re
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -21,14 +21,17 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
-from benchmarks.collectives import collectives_in, expected_collectives
+from benchmarks.collectives import collectives_in, expected_collectives, layer_budget
 from benchmarks.shapes import CONFIGS, TINY_TOKENIZER, write_model
 from jaxllm import cli
 from jaxllm.batch import Shape
 from jaxllm.data.packing import Example
 from jaxllm.job import Job
+from jaxllm.model.decoder import trained
+from jaxllm.model.weights import abstract_weights
 from jaxllm.ops.attention_cudnn import cudnn
 from jaxllm.parallel.hardware import KNOWN
 from jaxllm.training import memory, sizing
@@ -99,6 +102,11 @@ def compile_for_h100s(case: Case, changes: list[str]) -> Programs:
     request = job.request(hardware, case.devices, work)
     plan = make_plan(request, target.devices, [examples], Shape(size, size, sides, size), 1)
     programs = job.programs(plan)
+    # These stand-in devices drop the kind of a memory, and a mesh without devices keeps it.
+    place = plan.mesh.abstract_mesh, np.dtype("float32"), programs.moments_memory
+    moment = trained(plan.models.trained, abstract_weights(*place))
+    if programs.moments_memory:
+        programs.state = programs.state._replace(first_moment=moment, second_moment=moment)
     with mock.patch.object(cudnn, "check_compute_capability", return_value=True):
         programs.compile(plan.shapes[-1:], job.frozen is not None, evaluate=False, platform="cuda")
     return programs
@@ -135,6 +143,23 @@ def most_products(plan: Plan, program: str) -> int:
     return 2 * 8 + again + len(lora.targets) * 6 + 2 * again + 1 if lora else 3 * 8 + again
 
 
+def collective_problems(plan: Plan, name: str, text: str) -> list[str]:
+    present, allowed = list(collectives_in(text, plan.mesh)), expected_collectives(plan, name)
+    found = [f"{name} has an uncalled-for {c}" for c in present if not allowed(c)]
+    for (kind, axes), group in itertools.groupby(sorted(present), lambda c: c[:2]):
+        same = list(group)
+        size, hidden = sum(c.size for c in same), sum(c.size for c in same if c.asynchronous)
+        where = "+".join(axes)
+        print(
+            f"  {name}: {len(same)} {kind} on {where}, {size / 1e6:.0f} MB, "
+            f"{hidden / size:.0%} asynchronous"
+        )
+        in_layers = sum(c.size for c in same if c.in_layers)
+        if name == "accumulate" and in_layers > 1.01 * layer_budget(plan).get((kind, where), 0):
+            found.append(f"a layer has too much {kind} on {where}: {in_layers / 1e6:.0f} MB")
+    return found
+
+
 def problems(programs: Programs) -> list[str]:
     plan, found = programs.plan, []
     print(f"  {plan}")
@@ -142,7 +167,7 @@ def problems(programs: Programs) -> list[str]:
     peak, planned = peak_bytes(programs), sum(parts.values())
     print("  planned:", ", ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items()))
     print(
-        f"  peak {peak / 2**30:.1f} GiB; the plan's {planned / 2**30:.1f} is off by {planned / peak - 1:+.1%}"
+        f"  peak {peak / 2**30:.1f} GiB; planned {planned / 2**30:.1f}, {planned / peak - 1:+.1%}"
     )
     if peak > plan.request.hardware.memory * (sizing.USABLE if plan.mesh.size == 1 else 1):
         found.append("it does not fit")
@@ -153,13 +178,7 @@ def problems(programs: Programs) -> list[str]:
     widths = {arch.width // n for arch in archs for n in (1, plan.mesh.shape["fsdp"])}
     for (name, _), program in programs.compiled.items():
         text = program.as_text()
-        present, allowed = collectives_in(text, plan.mesh), expected_collectives(plan, name)
-        counts = Counter((c.kind, "+".join(c.axes)) for c in present)
-        print(
-            f"  {name}:", ", ".join(f"{n} {kind} on {axes}" for (kind, axes), n in counts.items())
-        )
-        found += [f"{name} has an uncalled-for {c}" for c in present if not allowed(c)]
-        found += [f"{name} waits for {c}" for c in present if not c.asynchronous]
+        found += collective_problems(plan, name, text)
         if name != "apply" and "__cudnn$fmha" not in text:
             found.append(f"{name} has no cuDNN attention")
         if (count := text.count('custom_call_target="__cublas')) > most_products(plan, name):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -78,9 +79,8 @@ class Hosts:
     def until_update(self, step):
         """Waits for an update that this job makes, and not one left by an earlier job."""
         self.until(lambda: "Training" in self.output())
-        self.until(
-            lambda: f'{{"step": {step}, "l' in (self.work.run_dir / "metrics.jsonl").read_text()
-        )
+        metrics = self.work.run_dir / "metrics.jsonl"
+        self.until(lambda: re.search(f'"step": {step}, .*step_seconds', metrics.read_text()))
 
     def codes(self, seconds=240):
         return [process.wait(seconds) for process in self.processes]

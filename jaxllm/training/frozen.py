@@ -115,8 +115,9 @@ class FrozenCache:
         )
         commits: list[ts.Future] = []
         try:
-            for current, _ in itertools.pairwise(itertools.chain(queued, [None])):
-                commits.append(self._write(*current, list(programs.seats.own or ())))  # type: ignore[misc]
+            ahead: Iterable[Any] = itertools.chain(queued, [None])
+            for (batch, observed), _ in itertools.pairwise(ahead):
+                commits.append(self._write(batch, observed, list(programs.seats.own or ())))
                 if len(commits) > 8:
                     commits.pop(0).result()
             for commit in commits:

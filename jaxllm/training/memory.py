@@ -64,6 +64,7 @@ def _scratch(
     tokens = layout.row_tokens / mesh[CONTEXT]
     per_token = (5 if learning else 3) * arch.mlp_width / mesh[TENSOR] + 6 * arch.width
     matrices = arch.layer_parameters / mesh[TENSOR] * (2 if learning else 1)
+    matrices *= 4 if mesh[FSDP] > 1 and full else 1  # with those that are on their way
     return {"head": head + 4 * exits * states, "layer": (tokens * per_token + matrices) * size}
 
 

@@ -1,6 +1,7 @@
 """All that decides whether a job fits and how fast it runs. None of it needs a device."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from jaxllm.model.architecture import Architecture
 from jaxllm.model.weights import Weight
 from jaxllm.parallel.hardware import Hardware
-from jaxllm.parallel.mesh import Sizes
+from jaxllm.parallel.mesh import RULES, Sizes
 
 
 class Models(NamedTuple):
@@ -25,8 +26,10 @@ class Models(NamedTuple):
         return [self.trained, self.frozen] if self.frozen else [self.trained]
 
     def in_stages(self, stages: int) -> "Models":
-        archs = (a and dataclasses.replace(a, stages=stages) for a in self[:2])  # type: ignore[type-var]
-        return Models(*archs, *self[2:])  # type: ignore[arg-type]
+        staged = functools.partial(dataclasses.replace, stages=stages)
+        return self._replace(
+            trained=staged(self.trained), frozen=self.frozen and staged(self.frozen)
+        )
 
 
 class Wishes(NamedTuple):
@@ -69,4 +72,4 @@ class Layout(NamedTuple):
 
 def elements(weight: Weight, mesh: Sizes) -> float:
     """On each device."""
-    return math.prod(weight.shape) / math.prod(mesh.get(axis, 1) for axis in weight.spec)
+    return math.prod(weight.shape) / math.prod(mesh.get(RULES[a] or "", 1) for a in weight.axes)

@@ -19,7 +19,8 @@ from jaxllm.training import memory, timing
 from jaxllm.training.request import Layout, Request
 
 USABLE = 0.92  # of the memory; the rest covers the estimate's error and kernels' workspaces
-_EFFICIENT_TOKENS = 2048  # on a device; below this, a shorter row costs more than recomputation
+# Speed may claim this share. Nearer the limit, XLA stops overlapping transfers with computing.
+_COMFORTABLE = 0.78
 
 type Change = Callable[[Request], Request]
 
@@ -32,31 +33,26 @@ def peak_bytes(request: Request, layout: Layout) -> float:
     return sum(memory.parts(request, layout).values())
 
 
-def fits(request: Request, layout: Layout) -> bool:
-    return peak_bytes(request, layout) <= USABLE * request.hardware.memory
+def fits(request: Request, layout: Layout, share: float = USABLE) -> bool:
+    return peak_bytes(request, layout) <= share * request.hardware.memory
 
 
-def _on(request: Request, mesh: Sizes) -> Layout:
-    """The policy that recomputes the least, and the longest row that is of use and fits."""
+def _on(request: Request, mesh: Sizes) -> Iterator[Layout]:
+    """For each policy, the longest row that is of use and leaves room, or else the shortest."""
     wishes, work, step = request.wishes, request.work, row_multiple(request, mesh)
     least = round_up(work.example, step)
     share = round_up(work.tokens / meshes.size(mesh, (*REPLICAS, PIPELINE)), least)
     most = min(share, PLATFORMS[request.hardware.platform].row_tokens * mesh[CONTEXT])
-    lengths = range(least, max(least, wishes.row_tokens or most) + 1, step)
-    lengths = lengths[-1:] if wishes.row_tokens else lengths
-    enough = min(lengths[-1], _EFFICIENT_TOKENS * mesh[CONTEXT])
-    # Whatever is offloaded crosses a slow link twice, which takes longer than recomputing it.
-    automatic = ["all"] if wishes.offload_activations else list(RECOMPUTE)
+    asked = max(least, wishes.row_tokens // step * step)
+    lengths = [asked] if wishes.row_tokens else range(least, max(least, most) + 1, least)
     choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
-    for policy in automatic if wishes.recompute == "auto" else [wishes.recompute]:
+    for policy in RECOMPUTE if wishes.recompute == "auto" else [wishes.recompute]:
 
         def too_long(tokens: int, policy: str = policy) -> bool:
-            return not fits(request, Layout(mesh, policy, tokens))
+            return not fits(request, Layout(mesh, policy, tokens), _COMFORTABLE)
 
         count = bisect.bisect_left(lengths, True, key=too_long)
-        if count and lengths[count - 1] >= enough:
-            break
-    return Layout(mesh, policy, lengths[max(count - 1, 0)])
+        yield Layout(mesh, policy, lengths[max(count - 1, 0)])
 
 
 def lay_out(request: Request) -> Layout:
@@ -66,13 +62,16 @@ def lay_out(request: Request) -> Layout:
     dimensions |= models.frozen.split_dimensions("teacher") if models.frozen else {}
     if asked[PIPELINE] > (layers := min(arch.layers for arch in models.all)):
         raise UserError(f"mesh.pipeline={asked[PIPELINE]} is more than the {layers} layers.")
-    layouts = [_on(request, mesh) for mesh in meshes.candidates(request.devices, asked, dimensions)]
+    options = meshes.candidates(request.devices, asked, dimensions)
+    layouts = [layout for mesh in options for layout in _on(request, mesh)]
+
+    def cost(layout: Layout) -> float:
+        """The estimate is rough, so sharding more, or filling the memory, has to gain something."""
+        doubt = layout.mesh[FSDP] ** 0.02 * (1 if fits(request, layout, _COMFORTABLE) else 1.25)
+        return doubt * sum(timing.seconds(request, layout).values())
+
     if fitting := [layout for layout in layouts if fits(request, layout)]:
-        # The estimate is rough, so sharding more has to gain something.
-        return min(
-            fitting,
-            key=lambda x: sum(timing.seconds(request, x).values()) * x.mesh[FSDP] ** 0.02,
-        )
+        return min(fitting, key=cost)
     return min(layouts, key=lambda layout: peak_bytes(request, layout))
 
 

@@ -11,6 +11,8 @@ from jaxllm.training.request import Layout, Request, elements
 _EFFICIENCY = 0.55  # of the peak, over all operations of a step; an H100 gave this
 _LINK_EFFICIENCY = 0.7
 _UNKNOWN_FLOPS = {"cpu": 2e11, "gpu": 1e14, "tpu": 2e14}
+_LAYER_SECONDS = 2e-4  # for a layer's kernels, however short the row
+_HOP_SECONDS = 5e-6
 _HOST_LINK = 25e9  # bytes a second
 
 
@@ -50,8 +52,10 @@ def _flops(request: Request, layout: Layout, arch: Architecture, learning: bool)
     flops = arch.flops(*sizes, work.targets * (request.models.exits if learning else 1), learning)
     mlp = arch.width * arch.mlp_width / arch.layer_parameters
     again = {"none": 0, "mlp": 2 * mlp}.get(layout.recompute, 1 - mlp) * learning
+    if learning and layout.recompute == "all":  # attention too
+        flops += arch.flops(0, sizes[1], 0, False)
     idle = (layout.mesh[PIPELINE] - 1) / arch.layers
-    return (flops + again * arch.flops(*sizes, 0, False)) * (1 + idle)
+    return (flops + again * arch.flops(work.tokens, 0, 0, False)) * (1 + idle)
 
 
 def micro_batches(request: Request, layout: Layout) -> int:
@@ -69,11 +73,19 @@ def seconds(request: Request, layout: Layout) -> dict[str, float]:
     passes = (
         count * mesh[PIPELINE] * 2 * (held["weights"] + held["gradient"]) + 8 * held["gradient"]
     )
-    computing = sum(_flops(request, layout, *run) for run in runs) / request.devices / peak
+    arch = request.models.trained
+    if arch.nf4:  # each pass also writes the decoded matrices, and reads them
+        passes += count * 8 * arch.layers * arch.layer_parameters / mesh[TENSOR]
+    launches = count * arch.layers * _LAYER_SECONDS
+    computing = (
+        launches + sum(_flops(request, layout, *run) for run in runs) / request.devices / peak
+    )
     result = {"computing": computing + passes / hardware.bandwidth}
     for axis in (FSDP, TENSOR, CONTEXT, PIPELINE):
         sent = count * sum(_traffic(request, layout, *run)[axis] for run in runs)
         result[axis] = sent / _rate(request, layout, axis)
+    # A layer's weights go round the ring about six times in all, a hop after another.
+    result[FSDP] += count * arch.layers * 6 * (mesh[FSDP] - 1) * _HOP_SECONDS
     result[DATA] = 0
     copies = (DATA, CONTEXT, FSDP) if request.models.trained.lora else (DATA, CONTEXT)
     for axis in copies:  # the one reduction of the gradient
