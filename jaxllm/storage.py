@@ -1,6 +1,7 @@
 """Folders that may be in a Google Cloud Storage bucket. Work happens in a local copy."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -20,23 +21,28 @@ from jaxllm.settings import CACHE
 LEASE_SECONDS = 30.0  # a lock in a bucket that was not renewed for this long is free
 _WHOLE = ".whole"  # a folder in a bucket gets this file last
 
+logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs what it goes on to raise
+
 
 def kvstore_of(address: str) -> dict[str, Any]:
     """A folder's address as tensorstore takes it."""
     if not address.startswith("gs://"):
         return {"driver": "file", "path": f"{Path(address).resolve()}/"}
-    bucket, _, path = address.removeprefix("gs://").partition("/")
-    return {"driver": "gcs", "bucket": bucket, "path": f"{path}/"}
+    bucket, _, path = f"{address}/".removeprefix("gs://").partition("/")
+    return {"driver": "gcs", "bucket": bucket, "path": path}
 
 
 @contextlib.contextmanager
 def _lease(folder: str, name: str, wait: bool) -> Iterator[bool]:
     """A bucket has no locks, but it can write an object on condition that it has not changed."""
-    store = ts.KvStore.open(kvstore_of(folder)).result()
+    store, owner = ts.KvStore.open(kvstore_of(folder)).result(), uuid.uuid4().hex.encode()
 
     def write(expected: bytes) -> bytes:
         """The object's new generation, or nothing if another job wrote first."""
-        return store.write(name, uuid.uuid4().hex, if_equal=expected).result().generation
+        if new := store.write(name, owner + os.urandom(8), if_equal=expected).result().generation:
+            return new
+        now = store.read(name).result()  # a write whose answer was lost fails when it is repeated
+        return now.stamp.generation if now.value.startswith(owner) else b""
 
     def take() -> bytes:
         """Watches a holder for signs of life, so that the machines' clocks need not agree."""
@@ -71,7 +77,8 @@ def _lease(folder: str, name: str, wait: bool) -> Iterator[bool]:
     finally:
         done.set()
         renewer.join()
-        store.write(name, None, if_equal=generations[0]).result()
+        with contextlib.suppress(ValueError):  # then it expires
+            store.write(name, None, if_equal=generations[0]).result()
 
 
 class Folder:
@@ -133,7 +140,8 @@ class Folder:
                 with new_folder(path) as draft:
                     system.get(f"{source}/", f"{draft}/", recursive=True)
                     (draft / _WHOLE).unlink()
-            elif system.isfile(source):
+            # Not `isfile`, which takes a failed request for a missing file.
+            elif system.exists(source) and system.info(source)["type"] == "file":
                 system.get_file(source, str(path))
             elif path.is_file():
                 path.unlink()
@@ -141,6 +149,9 @@ class Folder:
     @contextlib.contextmanager
     def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
         """Yields whether this process has the lock. A crash frees it."""
+        if self.remote:
+            with self._bucket() as system:  # tensorstore would retry for many minutes
+                system.exists(self.address(name))
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(filelock.FileLock(self.local / name, blocking=wait))
@@ -148,5 +159,6 @@ class Folder:
             except filelock.Timeout:
                 held = False
             except ValueError as error:  # tensorstore's
-                raise UserError(f"Cannot use {self}: {str(error)[:300]}") from None
+                reason = "there is no such bucket." if "NOT_FOUND" in str(error) else str(error)
+                raise UserError(f"Cannot use {self}: {reason[:300]}") from None
             yield held
