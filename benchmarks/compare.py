@@ -54,17 +54,20 @@ def run_ours(flags: Sequence[str], updates: int, out: Path) -> dict[str, Any]:
 
 
 def beside_sft(layerskip: dict[str, Any], flags: Sequence[str], updates: int, job: Path) -> Results:
-    """TRL has no LayerSkip. Its yardstick is our SFT, scaled to the operations that it needs."""
+    """TRL has no LayerSkip. Its yardstick is our SFT, scaled up by the extra heads' operations."""
     own = [flag for flag in flags if not flag.startswith(("--config=", "--config.layerskip."))]
     join = f"--config.data.join={layerskip['config']['data']['join']}"
     sft = run_ours(["--config=sft", *own, join], updates, job)
-    more = [a / b for a, b in zip(operations(layerskip), operations(sft), strict=True)]
-    scaled = {"seconds": [x * ratio for x, ratio in zip(sft["seconds"], more, strict=True)]}
-    return {"jaxllm, SFT": sft, "jaxllm, SFT scaled": sft | scaled | {"lines": []}}
 
+    def with_heads(plain: dict[str, Any], skipping: dict[str, Any]) -> float:
+        extra = sum(key.startswith("loss_exit") for key in skipping) - 1
+        operations = plain["mfu"] * plain["step_seconds"] * sft["peak_flops"]
+        return plain["step_seconds"] * (
+            1 + extra * plain["targets"] * sft["head_flops"] / operations
+        )
 
-def operations(result: dict[str, Any]) -> list[float]:
-    return [line["mfu"] * line["step_seconds"] * result["peak_flops"] for line in result["lines"]]
+    scaled = list(map(with_heads, sft["lines"], layerskip["lines"]))
+    return {"jaxllm, SFT": sft, "jaxllm, SFT + heads": sft | {"seconds": scaled, "lines": []}}
 
 
 def time_ours(flags: Sequence[str], updates: int, job: Path) -> Results:

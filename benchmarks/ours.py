@@ -55,6 +55,7 @@ def main() -> None:
         "losses": [line["loss"] for line in lines],
         "lines": lines,
         "peak_flops": peak_flops(job.hardware, loop.programs.how.dtype),
+        "head_flops": job.model.arch.flops(0, 0, 1, training=True),
         "peak_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use", host_bytes),
         "config": config.to_dict(),
         "batches": [

@@ -44,7 +44,7 @@ from transformers import (
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.gkd import GKDConfig, GKDTrainer, gkd_trainer
 
-GPU_SECONDS = 90  # for one run, so that a stalled one cannot hold up the others
+GPU_SECONDS = 300  # for one run; torch.compile alone takes 80 of them or more
 PACKED = ("packed", "compiled", "liger")
 # For an H100 at the sizes of gpu_check.py. Distillation runs out of memory at 16.
 TUNED_MICRO_BATCH = {"distill": 8, "dpo": 16, "sft": 32, "lora": 16}

@@ -13,7 +13,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxllm import settings
-from jaxllm.errors import UserError
+from jaxllm.errors import LostHost, UserError
 
 _PACKAGE = Path(__file__).parent
 _RECIPE_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parent / "configs")  # installed; in a checkout
@@ -96,6 +96,9 @@ def command() -> Iterator[None]:
     log.setLevel(logging.INFO)
     try:
         yield
+    except LostHost as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,10 +1,14 @@
-"""The one error that commands print without a traceback."""
+"""The errors that commands print without a traceback."""
 
 from collections.abc import Mapping
 
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
+
+
+class LostHost(UserError):
+    """Another host is gone, so this one must not wait for it on the way out."""
 
 
 def choose[T](setting: str, name: str, options: Mapping[str, T]) -> T:

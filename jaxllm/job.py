@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from jaxllm import settings
 from jaxllm.batch import Shape
 from jaxllm.data.packing import Example
-from jaxllm.errors import UserError, choose
+from jaxllm.errors import LostHost, UserError, choose
 from jaxllm.files import digest_of, new_folder, source_digest
 from jaxllm.inputs import Inputs
 from jaxllm.model import export, hub, peft, tensors
@@ -224,9 +224,7 @@ class Job(Inputs):
             if jax.process_count() > 1 and any(
                 x in str(error) for x in ("Gloo", "NCCL", "UNAVAILABLE")
             ):
-                raise UserError(
-                    f"Lost another host. The same command resumes. ({reason})"
-                ) from None
+                raise LostHost(f"Lost another host. The same command resumes. ({reason})") from None
             raise
 
     def _claim(self, stack: contextlib.ExitStack, identity: dict[str, Any]) -> tuple[str, int]:

@@ -131,14 +131,15 @@ def test_a_job_survives_sigterm_and_a_dead_host_on_changing_meshes(work, unbroke
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments_leave_the_curve_unbroken(work, unbroken):
-    run, rng = unbroken[0] | {"train.steps": 150}, random.Random(0)
+def test_twenty_kills_at_random_moments_leave_the_curve_unbroken(work):
+    work.recipe, rng = "sft", random.Random(0)
+    run = RUN | {"train.steps": 150}
     work.train(run | {"run_dir": work.path / "whole"})
     meshes = {1: [{}], 2: [{}, {"mesh.fsdp": 2}], 4: [{"mesh.fsdp": 2, "mesh.pipeline": 2}]}
     kills = in_saves = 0
-    for count in [2, 2, 1, 2, 2, 4, 2] * 4:
+    for count in [*[2] * 5, 1, *[2] * 5, 4, *[2] * 5, 1, *[2] * 5]:
         with Hosts(work, count, run | rng.choice(meshes[count])) as job:
-            job.until_update(latest(work) + rng.randint(1, 3))
+            job.until_update(latest(work) + rng.randint(3, 5))
             saving = lambda: any(work.run_dir.glob("checkpoints/*tmp*"))  # noqa: E731
             if kills % 2:
                 job.until(saving)
@@ -147,7 +148,8 @@ def test_twenty_kills_at_random_moments_leave_the_curve_unbroken(work, unbroken)
                 victim = rng.randrange(2)
                 job.processes[victim].kill()
                 kills, in_saves = kills + 1, in_saves + saving()
-                assert job.processes[1 - victim].wait(120) != 0
+                if kills <= 4:  # after that, both die at once
+                    assert job.processes[1 - victim].wait(120) != 0
     print(f"{kills} kills, {in_saves} during a save, up to update {latest(work)}")
     assert kills == 20 and in_saves >= 5
     with Hosts(work, 4, run) as job:

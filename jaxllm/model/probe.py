@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +31,8 @@ def _one_layer(mesh: jax.sharding.Mesh, model: Decoder, x: Array) -> tuple[Array
         x = model.stack(x, Row(None, forest, None, None), _HOW)  # type: ignore[arg-type]
         return x, model.norm(x)
 
-    specs: dict[str, Any] = {"in_specs": P(), "out_specs": P()}
     with full_precision(_HOW.dtype):
-        return jax.shard_map(run, mesh=mesh, check_vma=False, **specs)(model, x)
+        return jax.shard_map(run, mesh=mesh, out_specs=P(), check_vma=False)(model, x)
 
 
 def logits(source: Pretrained) -> Float[np.ndarray, "T V"]:

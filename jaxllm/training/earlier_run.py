@@ -54,6 +54,8 @@ def find_run(path: str) -> Run | None:
         path, step = found[1] or ".", int(found[2])
     folder = Folder(path, Path(_copies().name)) if path.startswith("gs://") else Folder(path)
     record = read_record(folder) if folder.local.is_dir() or path.startswith("gs://") else None
+    if folder.remote and not record:
+        raise UserError(f"{path} holds no run. In a bucket, only a run or its checkpoint serves.")
     return record and Run(folder, record["id"], step)  # type: ignore[return-value]
 
 

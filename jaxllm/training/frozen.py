@@ -65,7 +65,7 @@ class FrozenCache:
         """A flag for each sequence, as text. None if they must fit in half the disk, and do not."""
         known, lacks = set(self._store.list().result()), bytearray()
         room = shutil.disk_usage(self._root.local).free / 2  # the rest is for checkpoints
-        room = room if must_fit else math.inf
+        room = room if must_fit and not self._root.remote else math.inf
         for sequence in (sequence for example in examples for sequence in example.read()):
             lacks.append((digest := sequence.digest) not in known)
             known.add(digest)

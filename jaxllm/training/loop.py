@@ -156,7 +156,9 @@ class Loop:
                 stopping = stop()
                 if sound and (stopping or self._due(step, self.checkpoint_every)):
                     metrics.push()  # a checkpoint must not be ahead of the metrics
+                    began = time.perf_counter()
                     saver.save(step, state)
+                    log.info(f"Checkpoint {step}: a pause of {time.perf_counter() - began:.2f} s.")
                     done = step
                 if stopping:
                     saver.wait()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import json
 import logging
 import math
@@ -22,6 +23,7 @@ from jaxllm.storage import Folder
 log = logging.getLogger(__name__)
 
 FILE = "metrics.jsonl"
+_LOG_SECONDS = 10
 _PUSH_SECONDS = 60  # between uploads of metrics.jsonl to a bucket
 
 
@@ -79,6 +81,7 @@ class Metrics:
 
     def __init__(self, folder: Folder | None, done: int, steps: int, wandb_run: Any = None) -> None:
         self._folder, self._file, self._pushed = folder, None, time.monotonic()
+        self._logged = -math.inf
         self.evaluated = False  # after update `done`
         if folder:
             folder.pull(FILE)
@@ -95,16 +98,10 @@ class Metrics:
     def _bar(self) -> tqdm:
         """Appears with the first update, so that compilation does not count as time left."""
         done, steps = self._span
-        interval = 0.1 if sys.stderr.isatty() else 10
-        return tqdm(
-            None,
-            "Training",
-            steps,
-            initial=done + 1,
-            unit="update",
-            dynamic_ncols=True,
-            mininterval=interval,
-        )
+        options: dict[str, Any] = {"initial": done + 1, "dynamic_ncols": True}
+        if not sys.stderr.isatty():
+            options |= {"file": io.StringIO(), "mininterval": _LOG_SECONDS}
+        return tqdm(None, "Training", steps, unit="update", **options)
 
     def push(self) -> None:
         if self._folder:
@@ -127,6 +124,9 @@ class Metrics:
                 shown += ", accuracy {reward_accuracy:.0%}"
             self._bar.set_postfix_str(shown.format(**line), refresh=self._bar.n == line["step"])
             self._bar.update(line["step"] - self._bar.n)
+            if not sys.stderr.isatty() and time.monotonic() > self._logged + _LOG_SECONDS:
+                log.info(str(self._bar))  # a log file gets whole lines
+                self._logged = time.monotonic()
 
     def close(self) -> None:
         if "_bar" in vars(self):

@@ -68,6 +68,12 @@ def lay_out(request: Request) -> Layout:
     def cost(layout: Layout) -> float:
         """The estimate is rough, so sharding more, or filling the memory, has to gain something."""
         doubt = layout.mesh[FSDP] ** 0.02 * (1 if fits(request, layout, _COMFORTABLE) else 1.25)
+        # FSDP between nodes puts every layer at the mercy of the network.
+        doubt *= (
+            1.1
+            if meshes.size(layout.mesh, (FSDP, CONTEXT, TENSOR)) > request.hardware.node > 1
+            else 1
+        )
         return doubt * sum(timing.seconds(request, layout).values())
 
     if fitting := [layout for layout in layouts if fits(request, layout)]:
