@@ -158,7 +158,7 @@ def test_a_wrong_kernel_stops_the_run(work, monkeypatch):
 def test_heads_are_dealt_whatever_their_number(heads, tensor, context, on_each):
     rng, size, mesh = np.random.default_rng(0), 4, mesh_of(tensor=tensor, context=context)
     forest = lay_out([sequence(range(12)), sequence([0, 1, 5, 6, 7])], Shape(16, 16, 2, 16)).forest
-    attend, way = attention.reference(forest, None), split(*heads, mesh.shape)
+    attend, way = attention.reference(jax.device_put(forest), None), split(*heads, mesh.shape)
     q, k, v = (rng.standard_normal((16, n * size), np.float32) for n in (*heads, heads[1]))
 
     def in_heads(x):
