@@ -97,7 +97,8 @@ def command() -> Iterator[None]:
     try:
         yield
     except LostHost as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # the log may be on the disk that is full
+            print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -8,7 +8,7 @@ class UserError(Exception):
 
 
 class LostHost(UserError):
-    """Another host is gone, so this one must not wait for it on the way out."""
+    """The hosts are out of step, so this one must not wait for the others on its way out."""
 
 
 def choose[T](setting: str, name: str, options: Mapping[str, T]) -> T:

@@ -113,12 +113,10 @@ class Inputs:
             choose("model.dtype", config.model.dtype, types | {"bfloat16": "bfloat16"})
         )
         frozen = self.frozen.start if self.frozen else None
-        cached = frozen is not None and self.frozen_mode != "inline"
-        if frozen and cached and not self.objective.observation(frozen.width, dtype).sufficient:
-            if self.frozen_mode == "cache":
-                raise UserError("train.frozen=cache needs a distill.top_k below the vocabulary.")
-            cached = False
-        shares_base = self.frozen is self.model and arch.lora is not None
+        cacheable = bool(frozen and self.objective.observation(frozen.width, dtype).sufficient)
+        if frozen and self.frozen_mode == "cache" and not cacheable:
+            raise UserError("train.frozen=cache needs a distill.top_k below the vocabulary.")
+        cached = cacheable and self.frozen_mode != "inline"
         wishes = Wishes(
             config.mesh.to_dict(),
             dtype,
@@ -129,7 +127,8 @@ class Inputs:
             config.optimizer.offload,
             self.objective.shares_prefixes,
         )
-        models = Models(arch, frozen, cached, shares_base, self.objective.exits(1))
+        exits = self.objective.exits(1), self.objective.exits(None if config.data.eval else 1)
+        models = Models(arch, frozen, cached, cacheable, self.frozen is self.model, *exits)
         return Request(models, wishes, work, hardware, devices)
 
     @functools.cached_property

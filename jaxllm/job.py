@@ -88,7 +88,11 @@ class Job(Inputs):
         longest = max(self.data.longest, (self.held_out or self.data).longest)
         work = Work(*max(sizes), self._largest.tokens, longest)
         request = self.request(self.hardware, len(self.devices), work)
-        return request._replace(models=request.models._replace(cached=False)) if inline else request
+        return (
+            request._replace(models=request.models._replace(cached=False, cacheable=False))
+            if inline and request.models.cached
+            else request
+        )
 
     def plan(self, inline: bool = False) -> Plan:
         """`inline` keeps the frozen model in memory, whatever the settings allow."""

@@ -29,8 +29,6 @@ def _report(plan: dict[str, Any]) -> str:
         f"Estimated time for an update: {plan['step_seconds']:.3g} s",
         *rows(plan["seconds"], "{:.3f} s".format),
     ]
-    if not plan["fits"]:
-        lines += ["Each of these would make it fit:", *(f"  {way}" for way in plan["advice"])]
     return "\n".join(lines)
 
 
@@ -50,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         layout = sizing.lay_out(request)
         parts, seconds = memory.parts(request, layout), timing.seconds(request, layout)
         fits = sizing.fits(request, layout)
-        plan = {
+        plan: dict[str, Any] = {
             "devices": f"{count} x {kind.name}",
             "fits": fits,
             "peak_bytes": round(sum(parts.values())),
@@ -65,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             "advice": [] if fits else sizing.advice(request),
         }
         print(json.dumps(plan) if flags.json else _report(plan))
+        if not (fits or flags.json):
+            print(sizing.advised(plan["advice"]))
 
 
 if __name__ == "__main__":

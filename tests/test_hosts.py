@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -54,8 +55,10 @@ class Hosts:
         env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
         self.processes = []
         for command, log in zip(commands, self.logs, strict=True):
-            with log.open("w") as file:
-                options = {"cwd": ROOT, "env": env, "stdout": file, "stderr": file}
+            with log.open("w") as file:  # through a pipe, which no limit on files cuts off
+                pipe = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file).stdin
+            with pipe:
+                options = {"cwd": ROOT, "env": env, "stdout": pipe, "stderr": pipe}
                 self.processes.append(subprocess.Popen(command, **options))
 
     def __enter__(self):
@@ -253,3 +256,14 @@ def test_a_damaged_checkpoint_is_named_and_never_read_as_zeros(work):
     shutil.rmtree(work.run_dir / "checkpoints/2")
     assert column(work.train(), "step") == [1, 2, 3]
     assert json.loads((work.run_dir / "run.json").read_text())["format_version"] == 2
+
+
+def test_a_write_that_fails_on_one_host_ends_the_job_and_spares_older_checkpoints(work):
+    work.recipe = "sft"
+    with Hosts(work, 2, RUN | {"mesh.fsdp": 2, "checkpoint.keep": 1}) as job:
+        job.until(lambda: latest(work))
+        resource.prlimit(job.processes[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
+        assert all(job.codes(90))
+        assert "A checkpoint could not be written" in job.output(1)
+    assert 0 < latest(work) < 60
+    assert len(work.train(RUN | {"train.steps": latest(work) + 1})) == latest(work)

@@ -68,6 +68,8 @@ def test_the_parts_follow_from_the_parameter_count(planned):
     [
         ("sft", "qwen2.5-7b", "1xA100-40GB", ()),
         ("sft", "llama2-70b", "1xH100", ()),
+        ("dpo", "qwen2.5-14b", "1xRTX4090", ()),
+        ("distill", "qwen2.5-1.5b", "1xL40S", ("distill.top_k=0",)),
         ("qlora", "llama3.1-8b", "2xL4", ("data.max_length=65536",)),
         ("distill", "qwen2.5-1.5b", "1xL40S", ("train.frozen=inline", "model.recompute=none")),
     ],
@@ -89,7 +91,7 @@ def test_fsdp_stays_inside_a_node_and_less_memory_recomputes_more(planned):
     policies = [
         planned("qlora", "llama3.1-8b", f"1xH100-{n}GB", long)["recompute"] for n in (141, 40, 20)
     ]
-    assert policies == ["none", "mlp", "all"]
+    assert policies == ["none", "matmuls", "all"]
 
 
 def test_unknown_hardware_lists_the_known(planned):

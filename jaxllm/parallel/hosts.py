@@ -120,9 +120,6 @@ def connect(coordinator: str | None, processes: int | None, process: int | None,
     if not 0 <= place.process < place.processes:
         raise UserError(f"--process_id must be from 0 to {place.processes - 1}.")
     _reach(place, wait)
-    if place.process:
-        logging.getLogger("jaxllm").setLevel(logging.ERROR)
-        os.environ["TQDM_DISABLE"] = "1"
     jax.config.update("jax_enable_preemption_service", False)  # `stop_requests` takes SIGTERM
     jax.distributed.initialize(
         *place[:3],
@@ -134,6 +131,9 @@ def connect(coordinator: str | None, processes: int | None, process: int | None,
         shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
     )
     jax.devices()  # the hosts exchange them now, while none is busy
+    if not is_leader():
+        logging.getLogger("jaxllm").setLevel(logging.ERROR)
+        os.environ["TQDM_DISABLE"] = "1"
 
 
 def is_leader() -> bool:

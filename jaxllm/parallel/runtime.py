@@ -40,6 +40,8 @@ PLATFORMS = {
             "xla_gpu_enable_triton_gemm": False,
             # It overrates our memory, and then repeats products and gathers to no purpose.
             "xla_disable_hlo_passes": "rematerialization",
+            # Hosts that split the tuning wait for ever for one that has the program in its cache.
+            "xla_gpu_shard_autotuning": False,
             "xla_gpu_enable_latency_hiding_scheduler": True,
             "xla_gpu_all_gather_combine_threshold_bytes": _COMBINE_BYTES,
             "xla_gpu_reduce_scatter_combine_threshold_bytes": _COMBINE_BYTES,

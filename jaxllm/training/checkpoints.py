@@ -4,14 +4,16 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import tensorstore as ts
 from etils import epath
 
-from jaxllm.errors import UserError
+from jaxllm.errors import LostHost, UserError
 from jaxllm.model import peft
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.tensors import Index, Lazy
@@ -21,6 +23,7 @@ from jaxllm.training.optimizer import State
 
 FORMAT_VERSION = 2
 _LAYERS = "model.layers."  # starts the names of stacked weights
+_SAVE_SECONDS = 6 * 3600
 _ARRAY = "/.zarray"
 
 
@@ -100,23 +103,46 @@ class Checkpoint:
         return self.tensors("first_moment"), self.tensors("second_moment"), applied
 
 
+def _detached(x: jax.Array) -> jax.Array:
+    """Orbax copies nothing that is in host memory already, and the next update overwrites that."""
+    if x.sharding.memory_kind != "pinned_host":
+        return x
+    on_device = jax.device_put(x, x.sharding.with_memory_kind("device"))
+    return jax.device_put(on_device, x.sharding).block_until_ready()
+
+
 class Saver:
     """All hosts have one. A checkpoint counts once it is whole, and older ones go only then."""
 
     def __init__(self, folder: str, keep: int = 0) -> None:
         import orbax.checkpoint as ocp  # slow, and only training needs it
 
-        handlers = {
-            # Weights hardly compress, and trying takes the cores that training needs.
-            "state": ocp.PyTreeCheckpointHandler(use_compression=False),
-            "about": ocp.JsonCheckpointHandler(),
-        }
+        self._failures: list[BaseException] = []
+        # Weights hardly compress, and trying takes the cores that training needs.
+        arrays = ocp.PyTreeCheckpointHandler(use_compression=False)
+        arrays.async_save = functools.partial(self._watched, arrays.async_save)
+        handlers = {"state": arrays, "about": ocp.JsonCheckpointHandler()}
         policy = ocp.checkpoint_managers.LatestN(keep or None)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policy, cleanup_tmp_directories=True
+            preservation_policy=policy,
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(timeout_secs=_SAVE_SECONDS),
         )
         self._ocp, self._folder = ocp, folder
         self._manager = ocp.CheckpointManager(folder, item_handlers=handlers, options=options)
+
+    async def _watched(self, start: Callable, *args: Any, **kwargs: Any) -> list[Any]:
+        """Notes a failed write at once. Orbax tells of it only after all hosts are through."""
+
+        def result(write: Any, timeout: float | None = None) -> Any:
+            try:
+                return write.result(timeout)
+            except Exception as error:
+                self._failures.append(error)
+                raise
+
+        writes = await start(*args, **kwargs)
+        return [SimpleNamespace(result=functools.partial(result, write)) for write in writes]
 
     def save(self, step: int, state: State) -> None:
         """Returns once the state is in host memory."""
@@ -129,6 +155,7 @@ class Saver:
             else part
             for field, part in state._asdict().items()
         }
+        stored = jax.tree.map(_detached, stored)
         # Each layer of a matrix in a chunk of its own, so that it can be read alone.
         chunks = jax.tree.map(lambda x: ocp.SaveArgs(shard_axes=(0,) * (x.ndim == 3)), stored)
         about = {"format_version": FORMAT_VERSION, "layers": state.model.arch.layer_axis[1]}
@@ -141,16 +168,20 @@ class Saver:
         try:
             yield
         except (OSError, ValueError) as error:  # tensorstore reports failed writes as ValueError
-            raise UserError(
+            raise (LostHost if jax.process_count() > 1 else UserError)(
                 f"A checkpoint could not be written to {self._folder}; earlier ones are intact. "
                 f"Make room, and run the same command again. ({str(error)[:300]})"
             ) from error
 
     def check(self) -> None:
         """Raises if a write in the background has failed."""
-        with self._writing():
-            self._manager.check_for_errors()
+        if self._failures or not self._manager.is_saving_in_progress():
+            self.wait()
 
     def wait(self) -> None:
         with self._writing():
+            while jax.process_count() > 1 and self._manager.is_saving_in_progress():
+                if self._failures:  # the other hosts would wait for this one, and it for them
+                    raise self._failures[0]
+                time.sleep(0.01)
             self._manager.wait_until_finished()

@@ -22,7 +22,7 @@ def learned_bytes(arch: Architecture, mesh: Sizes) -> float:
 
 def resident(request: Request, mesh: Sizes) -> dict[str, float]:
     """What stays on a device between programs, by part."""
-    arch, frozen, _, shares_base, _ = request.models.in_stages(mesh[PIPELINE])
+    arch, frozen, *_ = request.models.in_stages(mesh[PIPELINE])
     dtype, learned = request.wishes.dtype, learned_bytes(arch, mesh)
     fixed = _sum(arch, mesh, lambda w: w.stored_as(dtype).itemsize * (not arch.learns(w)))
     other = frozen and _sum(frozen, mesh, lambda w: w.stored_as(dtype).itemsize)
@@ -30,7 +30,7 @@ def resident(request: Request, mesh: Sizes) -> dict[str, float]:
         "weights": learned + fixed,
         "gradient": learned,
         "optimizer": 0 if request.wishes.offload_optimizer else 2 * learned,
-        "frozen model": other if other and not shares_base else 0,
+        "frozen model": other if other and not request.models.shares_base else 0,
     }
 
 
@@ -51,43 +51,48 @@ def _kept(request: Request, layout: Layout) -> float:
 
 
 def _scratch(
-    request: Request, layout: Layout, arch: Architecture, learning: bool
-) -> dict[str, float]:
-    """The head's buffers and a layer's. They are never in use together."""
+    request: Request, layout: Layout, arch: Architecture, exits: int, learning: bool
+) -> float:
+    """The head's buffers or a layer's, which are never in use together."""
     mesh, size = layout.mesh, request.wishes.dtype.itemsize
     table = arch.vocabulary * arch.width / mesh[TENSOR]
     chunk = PLATFORMS[request.hardware.platform].head_chunk * arch.vocabulary / mesh[TENSOR]
     full = learning and not arch.lora
     states = layout.row_tokens * mesh[PIPELINE] * arch.width * size
-    exits = request.models.exits if learning else 1
     head = table * (size * (full or mesh[FSDP] > 1) + 4 * full) + chunk * (4 + size * learning)
     tokens = layout.row_tokens / mesh[CONTEXT]
     per_token = (5 if learning else 3) * arch.mlp_width / mesh[TENSOR] + 6 * arch.width
     matrices = arch.layer_parameters / mesh[TENSOR] * (2 if learning else 1)
     matrices *= 4 if mesh[FSDP] > 1 and full else 1  # with those that are on their way
-    return {"head": head + 4 * exits * states, "layer": (tokens * per_token + matrices) * size}
+    return max(head + 4 * exits * states, (tokens * per_token + matrices) * size)
 
 
 def parts(request: Request, layout: Layout) -> dict[str, float]:
     """Bytes on each device, at the fullest moment of the run."""
     models, held = request.models, resident(request, layout.mesh)
-    scratch = _scratch(request, layout, models.trained, learning=True)
-    training = held | {
-        "activations": 0 if request.wishes.offload_activations else _kept(request, layout),
-        "scratch": max(scratch.values()),
-    }
-    if not models.frozen:
-        return training
-    observing = {"scratch": max(_scratch(request, layout, models.frozen, learning=False).values())}
-    if models.cached:
-        training["frozen model"] = 0
-        own = {"weights": held["weights"]} if models.trained.lora else {}
-        held = own | {"frozen model": held["frozen model"]}
-    return max(training, held | observing, key=lambda phase: sum(phase.values()))
+    arch = models.in_stages(layout.mesh[PIPELINE]).trained
+    stays = held | ({"frozen model": 0} if models.cached else {})
+    kept = 0 if request.wishes.offload_activations else _kept(request, layout)
+    phases = [
+        stays
+        | {"activations": kept, "scratch": _scratch(request, layout, arch, models.exits, True)},
+        stays | {"scratch": _scratch(request, layout, arch, models.evaluated_exits, False)},
+    ]
+    if request.wishes.offload_optimizer:  # AdamW brings the moments in, a few weights at a time
+        largest = max(elements(w, layout.mesh) for w in weights_of(arch) if arch.learns(w))
+        phases.append(stays | {"scratch": 3 * 4 * largest})
+    if models.frozen:
+        before = {
+            "weights": held["weights"] if arch.lora else 0,
+            "frozen model": held["frozen model"],
+        }
+        scratch = _scratch(request, layout, models.frozen, 1, False)
+        phases.append((before if models.cached else held) | {"scratch": scratch})
+    return max(phases, key=lambda phase: sum(phase.values()))
 
 
 def offloaded(request: Request, layout: Layout) -> float:
-    """Bytes of host memory for each device."""
+    """Bytes of host memory for each device. A checkpoint being written holds another copy."""
     wishes = request.wishes
     moments = 2 * resident(request, layout.mesh)["gradient"] * wishes.offload_optimizer
     return moments + _kept(request, layout) * wishes.offload_activations

@@ -68,7 +68,7 @@ def make_plan(
     if need > hardware.memory:
         raise UserError(
             f"The weights and the optimizer's state need {need / 2**30:.0f} GiB on each device, "
-            f"which has {hardware.memory / 2**30:.0f}. {sizing.advised(request)}"
+            f"which has {hardware.memory / 2**30:.0f}. {sizing.advised(sizing.advice(request))}"
         )
     shapes = choose_shapes(
         updates,

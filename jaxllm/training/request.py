@@ -18,8 +18,14 @@ class Models(NamedTuple):
     trained: Architecture
     frozen: Architecture | None
     cached: bool  # the frozen model runs beforehand, so the two are never in memory together
-    shares_base: bool = False  # the frozen model is the trained one's own base
+    cacheable: bool = False
+    reference: bool = False  # the frozen model is the trained one, as it started
     exits: int = 1  # the most layers whose states an update sends to the head
+    evaluated_exits: int = 1
+
+    @property
+    def shares_base(self) -> bool:
+        return self.reference and self.trained.lora is not None
 
     @property
     def all(self) -> list[Architecture]:

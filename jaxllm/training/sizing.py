@@ -21,6 +21,7 @@ from jaxllm.training.request import Layout, Request
 USABLE = 0.92  # of the memory; the rest covers the estimate's error and kernels' workspaces
 # Speed may claim this share. Nearer the limit, XLA stops overlapping transfers with computing.
 _COMFORTABLE = 0.78
+_MOST_WAYS = 6
 
 type Change = Callable[[Request], Request]
 
@@ -92,7 +93,8 @@ def _axis(axis: str, size: int) -> Change:
 def _arch(role: str, **changes: object) -> Change:
     def change(request: Request) -> Request:
         arch = dataclasses.replace(getattr(request.models, role), **changes)
-        return request._replace(models=request.models._replace(**{role: arch}))
+        roles = ("trained", "frozen") if request.models.reference else (role,)
+        return request._replace(models=request.models._replace(**dict.fromkeys(roles, arch)))
 
     return change
 
@@ -105,7 +107,7 @@ def _changes(request: Request) -> Iterator[list[tuple[str, Change]]]:
         yield [("train.row_tokens=0", _wish(row_tokens=0))]
     if wishes.recompute != "auto":
         yield [("model.recompute=auto", _wish(recompute="auto"))]
-    if models.frozen and not models.cached:
+    if models.cacheable and not models.cached:
         yield [("train.frozen=cache", lambda r: r._replace(models=r.models._replace(cached=True)))]
     for axis in (axis for axis in REPLICAS if wishes.mesh[axis]):
         yield [(f"mesh.{axis}=0", _axis(axis, 0))]
@@ -113,7 +115,7 @@ def _changes(request: Request) -> Iterator[list[tuple[str, Change]]]:
     yield [("model.offload=true", _wish(offload_activations=True))]
     for axis in (TENSOR, CONTEXT):
         yield [(f"mesh.{axis}={n}", _axis(axis, n)) for n in (2, 4, 8) if n > wishes.mesh[axis]]
-    if models.frozen and not (models.frozen.nf4 or models.shares_base):
+    if models.frozen and not (models.frozen.nf4 or models.reference):
         yield [("teacher.quantize=nf4", _arch("frozen", nf4=Nf4()))]
     lora = arch.lora or Lora(16, 16, tuple(arch.matrices))
     rank = "" if arch.lora else "lora.rank=16 "
@@ -144,13 +146,9 @@ def advice(request: Request) -> list[str]:
     found: list[str] = []
     for count in (1, 2):
         for group in itertools.combinations(settings, count):
-            if len(found) < 6 and _helps(request, tuple(values[-1] for values in group if values)):
-                ways = (way for way in itertools.product(*group) if _helps(request, way))
-                found += [" ".join(name for name, _ in way) for way in itertools.islice(ways, 1)]
-            elif count == 1:  # a mesh axis may fail at its largest size alone
-                found += [
-                    name for name, change in group[0][:-1] if _helps(request, (("", change),))
-                ][:1]
+            ways = (way for way in itertools.product(*group) if _helps(request, way))
+            if len(found) < _MOST_WAYS and (way := next(ways, None)):
+                found.append(" ".join(name for name, _ in way))
         if found:
             break
     more = (request.devices * 2**n for n in range(1, 8))
@@ -158,9 +156,9 @@ def advice(request: Request) -> list[str]:
     return found + [f"{count} devices" for count in itertools.islice(enough, 1)]
 
 
-def advised(request: Request) -> str:
-    ways = "".join(f"\n  {way}" for way in advice(request))
-    return f"Each of these would make it fit:{ways}" if ways else "Use a smaller model."
+def advised(ways: list[str]) -> str:
+    listed = "".join(f"\n  {way}" for way in ways)
+    return f"Each of these would make it fit:{listed}" if ways else "Use a smaller model."
 
 
 def after_running_out(request: Request, layout: Layout) -> str:
@@ -172,4 +170,4 @@ def after_running_out(request: Request, layout: Layout) -> str:
             f"Set model.recompute={smaller.recompute} train.row_tokens={smaller.row_tokens} "
             f"mesh.fsdp={smaller.mesh[FSDP]}; the same run_dir resumes."
         )
-    return advised(less)
+    return advised(advice(less))
