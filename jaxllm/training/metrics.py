@@ -124,7 +124,8 @@ class Metrics:
                 shown += ", accuracy {reward_accuracy:.0%}"
             self._bar.set_postfix_str(shown.format(**line), refresh=self._bar.n == line["step"])
             self._bar.update(line["step"] - self._bar.n)
-            if not sys.stderr.isatty() and time.monotonic() > self._logged + _LOG_SECONDS:
+            quiet = self._bar.disable or sys.stderr.isatty()
+            if not quiet and time.monotonic() > self._logged + _LOG_SECONDS:
                 log.info(str(self._bar))  # a log file gets whole lines
                 self._logged = time.monotonic()
 
