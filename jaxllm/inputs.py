@@ -99,6 +99,12 @@ class Inputs:
         self._preparer = Preparer(lambda: self.tokenizer, self.vocabulary, self.cache)
 
     @property
+    def models(self) -> dict[str, Pretrained]:
+        """By the section that names each."""
+        teacher = {"teacher": self.frozen} if self.frozen and self.frozen is not self.model else {}
+        return {"model": self.model} | teacher
+
+    @property
     def most_work(self) -> Work:
         """With every sequence at the length limit, and all of it targets. It needs no data."""
         length, sides = self.config.data.max_length, 2 if "dpo" in self.config else 1

@@ -16,9 +16,9 @@ from jaxllm.batch import Shape
 from jaxllm.data.packing import Example
 from jaxllm.errors import LostHost, UserError, choose
 from jaxllm.files import digest_of, new_folder, source_digest
+from jaxllm.identity import identity_of
 from jaxllm.inputs import Inputs
 from jaxllm.model import export, hub, peft, tensors
-from jaxllm.model.pretrained import Pretrained
 from jaxllm.parallel import hardware, hosts, runtime
 from jaxllm.storage import Folder
 from jaxllm.training import run_dir, sizing, startup
@@ -33,27 +33,6 @@ from jaxllm.training.request import Request, Work
 from jaxllm.training.step import Programs
 
 log = logging.getLogger(__name__)
-
-# Settings that decide the result. The data and the models count by their contents.
-_DECISIVE = (
-    "seed",
-    "distill.",
-    "dpo.",
-    "layerskip.",
-    "optimizer.",
-    "train.batch_size",
-    "data.shuffle",
-)
-# Hosts may keep these in different places.
-_PLACES = (".path", ".adapter", "data.train", "data.eval", "_mask", ".template", "cache_dir")
-
-
-def check_hosts_agree(config: ConfigDict) -> None:
-    """Before any work. The data and the models follow once they are open."""
-    if jax.process_count() > 1:
-        chosen = {key: x for key, x in settings.flatten(config) if not key.endswith(_PLACES)}
-        code = {"jaxllm's code": source_digest(".", "*"), "devices": jax.local_device_count()}
-        hosts.require_same(run_dir.versions() | code | chosen)
 
 
 class Job(Inputs):
@@ -70,11 +49,6 @@ class Job(Inputs):
         self.devices = devices or jax.devices()
         self.hardware = hardware.of(jax.local_devices()[0])
 
-    @property
-    def _models(self) -> dict[str, Pretrained]:
-        teacher = {"teacher": self.frozen} if self.frozen and self.frozen is not self.model else {}
-        return {"model": self.model} | teacher
-
     @functools.cached_property
     def _sample(self) -> list[list[Example]]:
         return self.sample(self.steps)
@@ -88,11 +62,9 @@ class Job(Inputs):
         longest = max(self.data.longest, (self.held_out or self.data).longest)
         work = Work(*max(sizes), self._largest.tokens, longest)
         request = self.request(self.hardware, len(self.devices), work)
-        return (
-            request._replace(models=request.models._replace(cached=False, cacheable=False))
-            if inline and request.models.cached
-            else request
-        )
+        if inline and request.models.cached:
+            return request._replace(models=request.models._replace(cached=False, cacheable=False))
+        return request
 
     def plan(self, inline: bool = False) -> Plan:
         """`inline` keeps the frozen model in memory, whatever the settings allow."""
@@ -104,7 +76,7 @@ class Job(Inputs):
         return Programs(plan, self.objective, self.optimizer)
 
     def open_weights(self) -> None:
-        for source in self._models.values():
+        for source in self.models.values():
             source.open_weights()
         if self._carry == "carry" and not self.model.moments:
             raise UserError(
@@ -113,22 +85,6 @@ class Job(Inputs):
             )
         if self._carry == "auto" and not self.model.moments:
             log.warning(f"{self.config.model.path} has no optimizer state, so Adam starts afresh.")
-
-    def _identity(self) -> dict[str, Any]:
-        identity: dict[str, Any] = {"objective": type(self.objective).__name__.lower()}
-        identity |= {k: v for k, v in settings.flatten(self.config) if k.startswith(_DECISIVE)}
-        del identity["optimizer.offload"]
-        identity["the tokens of data.train"] = self.data.digest
-        if terms := self.objective.terms:
-            identity["data.terms"] = list(terms.values())
-        if lora := self.model.arch.lora:
-            identity |= {f"lora.{key}": str(value) for key, value in lora._asdict().items()}
-        for name, source in self._models.items():
-            identity[f"the weights at {name}.path"] = source.digest(self.cache.local)
-            identity[f"the {name}'s config"] = digest_of(source.arch.config_fields)
-            if source.arch.nf4:
-                identity[f"{name}.quantize"] = str(source.arch.nf4)
-        return identity
 
     def _check_length(self, done: int, earlier_steps: int) -> None:
         """A run may be lengthened or shortened if the updates so far would have been the same."""
@@ -274,7 +230,7 @@ class Job(Inputs):
         with hosts.together():
             self._planned = self.plan()  # fails before any weights are fetched
             self.open_weights()
-            identity = self._identity()
+            identity = identity_of(self)
         held_out = {"the tokens of data.eval": self.held_out and self.held_out.digest}
         hosts.require_same(identity | held_out | {"the device": self.hardware.name})
         with contextlib.ExitStack() as stack:

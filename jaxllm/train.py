@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         runtime.reserve_memory()
         hosts.connect(flags.coordinator, flags.num_processes, flags.process_id, flags.wait)
-        from jaxllm.job import Job, check_hosts_agree
+        from jaxllm.identity import check_hosts_agree
+        from jaxllm.job import Job
 
         check_hosts_agree(config)
         with hosts.together():

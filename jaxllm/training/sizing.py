@@ -44,8 +44,8 @@ def _on(request: Request, mesh: Sizes) -> Iterator[Layout]:
     least = round_up(work.example, step)
     share = round_up(work.tokens / meshes.size(mesh, (*REPLICAS, PIPELINE)), least)
     most = min(share, PLATFORMS[request.hardware.platform].row_tokens * mesh[CONTEXT])
-    asked = max(least, wishes.row_tokens // step * step)
-    lengths = [asked] if wishes.row_tokens else range(least, max(least, most) + 1, least)
+    most = max(least, (wishes.row_tokens or most) // step * step)
+    lengths = [most] if wishes.row_tokens else [*range(least, most, least), most]
     choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
     for policy in RECOMPUTE if wishes.recompute == "auto" else [wishes.recompute]:
 
@@ -70,11 +70,8 @@ def lay_out(request: Request) -> Layout:
         """The estimate is rough, so sharding more, or filling the memory, has to gain something."""
         doubt = layout.mesh[FSDP] ** 0.02 * (1 if fits(request, layout, _COMFORTABLE) else 1.25)
         # FSDP between nodes puts every layer at the mercy of the network.
-        doubt *= (
-            1.1
-            if meshes.size(layout.mesh, (FSDP, CONTEXT, TENSOR)) > request.hardware.node > 1
-            else 1
-        )
+        span = meshes.size(layout.mesh, (FSDP, CONTEXT, TENSOR))
+        doubt *= 1.1 if span > request.hardware.node > 1 else 1
         return doubt * sum(timing.seconds(request, layout).values())
 
     if fitting := [layout for layout in layouts if fits(request, layout)]:

@@ -1,0 +1,44 @@
+"""What makes two jobs the same run: a resumed job and its folder, or the hosts of one job."""
+
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxllm import settings
+from jaxllm.files import digest_of, source_digest
+from jaxllm.inputs import Inputs
+from jaxllm.parallel import hosts
+from jaxllm.training.run_dir import versions
+
+# Settings that decide the result. The data and the models count by their contents.
+_SECTIONS = ("distill.", "dpo.", "layerskip.", "optimizer.")
+_DECISIVE = ("seed", "train.batch_size", "data.shuffle", *_SECTIONS)
+# Hosts may keep these in different places.
+_PLACES = (".path", ".adapter", "data.train", "data.eval", "_mask", ".template", "cache_dir")
+
+
+def check_hosts_agree(config: ConfigDict) -> None:
+    """Before any work. The data and the models follow once they are open."""
+    if jax.process_count() > 1:
+        chosen = {key: x for key, x in settings.flatten(config) if not key.endswith(_PLACES)}
+        code = {"jaxllm's code": source_digest(".", "*"), "devices": jax.local_device_count()}
+        hosts.require_same(versions() | code | chosen)
+
+
+def identity_of(inputs: Inputs) -> dict[str, Any]:
+    """All that decides the result. Stored runs hold it, so a feature that is off adds no key."""
+    identity: dict[str, Any] = {"objective": type(inputs.objective).__name__.lower()}
+    identity |= {k: v for k, v in settings.flatten(inputs.config) if k.startswith(_DECISIVE)}
+    del identity["optimizer.offload"]
+    identity["the tokens of data.train"] = inputs.data.digest
+    if terms := inputs.objective.terms:
+        identity["data.terms"] = list(terms.values())
+    if lora := inputs.model.arch.lora:
+        identity |= {f"lora.{key}": str(value) for key, value in lora._asdict().items()}
+    for name, source in inputs.models.items():
+        identity[f"the weights at {name}.path"] = source.digest(inputs.cache.local)
+        identity[f"the {name}'s config"] = digest_of(source.arch.config_fields)
+        if source.arch.nf4:
+            identity[f"{name}.quantize"] = str(source.arch.nf4)
+    return identity
