@@ -71,7 +71,7 @@ def parts(request: Request, layout: Layout) -> dict[str, float]:
     """Bytes on each device, at the fullest moment of the run."""
     models, held = request.models, resident(request, layout.mesh)
     arch = models.in_stages(layout.mesh[PIPELINE]).trained
-    stays: dict[str, float] = held | ({"frozen model": 0} if models.cached else {})
+    stays = held | {"frozen model": 0.0 if models.cached else held["frozen model"]}
     kept = 0 if request.wishes.offload_activations else _kept(request, layout)
     phases = [
         stays
