@@ -73,7 +73,7 @@ def parts(request: Request, layout: Layout) -> dict[str, float]:
     arch = models.in_stages(layout.mesh[PIPELINE]).trained
     stays = held | {"frozen model": 0.0 if models.cached else held["frozen model"]}
     kept = 0 if request.wishes.offload_activations else _kept(request, layout)
-    phases = [
+    phases: list[dict[str, float]] = [
         stays
         | {"activations": kept, "scratch": _scratch(request, layout, arch, models.exits, True)},
         stays | {"scratch": _scratch(request, layout, arch, models.evaluated_exits, False)},
@@ -83,7 +83,7 @@ def parts(request: Request, layout: Layout) -> dict[str, float]:
         phases.append(stays | {"scratch": 3 * 4 * largest})
     if models.frozen:
         before = {
-            "weights": held["weights"] if arch.lora else 0,
+            "weights": held["weights"] if arch.lora else 0.0,
             "frozen model": held["frozen model"],
         }
         scratch = _scratch(request, layout, models.frozen, 1, False)
