@@ -10,7 +10,7 @@ demo: setup
 	.venv/bin/python -m jaxllm.train --config=configs/distill.py
 
 test: setup
-	.venv/bin/python -m pytest -q -n 2
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal
 
 test-slow: setup
 	.venv/bin/python -m pytest -q -m slow

@@ -160,6 +160,7 @@ def test_twenty_kills_at_random_moments_leave_the_curve_unbroken(work):
     assert_same_curve(work, work.lines(work.path / "whole"))
 
 
+@pytest.mark.slow
 def test_hosts_with_caches_of_their_own_finish_and_export_once(work, unbroken):
     run, whole = unbroken
     caches = [{"cache_dir": work.path / f"cache{n}"} for n in range(2)]
@@ -258,6 +259,7 @@ def test_a_damaged_checkpoint_is_named_and_never_read_as_zeros(work):
     assert json.loads((work.run_dir / "run.json").read_text())["format_version"] == 2
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_on_one_host_ends_the_job_and_spares_older_checkpoints(work):
     work.recipe = "sft"
     with Hosts(work, 2, RUN | {"mesh.fsdp": 2, "checkpoint.keep": 1}) as job:

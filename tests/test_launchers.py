@@ -79,7 +79,10 @@ class Cluster:
         usual = {"PATH": f"{self.path}/bin:{os.environ['PATH']}", "OUT": str(self.path)}
         usual |= {"ENDS": "0", "SLURM_JOB_ID": "7", "STATE": "RUNNING", "CUDA_VISIBLE_DEVICES": ""}
         usual |= {"TPU_DIR": "my dir", "TPU_PYTHON": "python"}
-        return subprocess.Popen([LAUNCH / name, *args], env=usual | env, start_new_session=True)
+        # Tests run in the background inherit an ignored Ctrl-C, which a shell cannot trap.
+        reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+        options = {"env": usual | env, "start_new_session": True, "preexec_fn": reset}
+        return subprocess.Popen([LAUNCH / name, *args], **options)
 
     def run(self, *args, **env):
         return self.start(*args, **env).wait(15)

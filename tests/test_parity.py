@@ -75,8 +75,8 @@ def test_unpacked_equals_packed(work, monkeypatch):
     ("name", "data", "fsdp", "tensor"),
     [
         ("forward_kl", 2, 2, 2),
-        ("adaptive_kl", 2, 2, 2),
-        ("skewed_forward_kl", 1, 1, 2),
+        pytest.param("adaptive_kl", 2, 2, 2, marks=pytest.mark.slow),
+        pytest.param("skewed_forward_kl", 1, 1, 2, marks=pytest.mark.slow),
         ("skewed_reverse_kl", 1, 4, 1),
         ("js_divergence", 8, 1, 1),  # more replicas than examples
     ],
@@ -89,12 +89,12 @@ def test_any_mesh_equals_one_device(work, name, data, fsdp, tensor):
 @pytest.mark.parametrize(
     ("recipe", "name", "frozen"),
     [
-        ("dpo", "smoothed", "cache"),
+        pytest.param("dpo", "smoothed", "cache", marks=pytest.mark.slow),
         ("dpo", "sigmoid", "inline"),
         ("sft", "olmo_original", None),
         ("dpo", "qlora", "inline"),
         ("distill", "qlora", "cache"),
-        ("layerskip", "exponential", None),
+        pytest.param("layerskip", "exponential", None, marks=pytest.mark.slow),
     ],
 )
 def test_every_objective_takes_a_mesh(work, recipe, name, frozen):
@@ -130,7 +130,9 @@ def test_every_objective_takes_each_axis_alone(work, recipe, axis):
     [
         ("distill", "skewed_reverse_kl", {"context": 3, "pipeline": 2}),  # with sliding windows
         ("distill", "adaptive_kl", {"tensor": 4, "context": 2}),  # over 2 key heads
-        ("layerskip", "exponential", {"pipeline": 4, "fsdp": 2}),
+        pytest.param(
+            "layerskip", "exponential", {"pipeline": 4, "fsdp": 2}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_axes_need_not_divide_the_heads_or_the_layers(work, recipe, name, mesh):
