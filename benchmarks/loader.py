@@ -14,7 +14,7 @@ from jaxllm.data.packing import choose_shapes
 from jaxllm.inputs import Inputs
 from jaxllm.parallel.runtime import PLATFORMS
 
-TOKENS, UPDATES, STEPS = 16_000, 30, 1000
+TOKENS, UPDATES, STEPS = 16_000, 100, 1000
 
 
 def measure(inputs: Inputs, replicas: int) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import difflib
+import gc
 import logging
 import os
 import runpy
@@ -127,6 +128,7 @@ class _BesideBar(logging.Handler):
 @contextlib.contextmanager
 def command() -> Iterator[None]:
     """Sends progress to standard error, and turns a user's mistake into a short message."""
+    gc.set_threshold(100_000)  # by default, collecting takes a fifth of the imports' time
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would ask for PyTorch
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it goes on to raise
     log = logging.getLogger("jaxllm")

@@ -2,17 +2,19 @@
 
 import functools
 import heapq
+import statistics
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxllm.batch import Shape, TokenSequence, round_up
 
 MAX_SHAPES = 4
-_LONG_ROW = 8192  # rows this long, whose padding is dear, may have twice as many shapes
+_LONG_ROW = 8192  # rows this long, whose padding is dear, may have three times as many shapes
 UNLIMITED = sys.maxsize
 _SHAPE_WORTH = 512  # padding tokens that a shape must save over the run to repay its compilation
+_ROW_WORTH = 512  # a further micro-batch goes over all weights, which costs as many tokens do
 _SHARING_WORTH = 0.02  # share of tokens that prefix sharing must save to repay its gathers
 
 
@@ -73,8 +75,8 @@ class Deal(NamedTuple):
 
 
 def _deal(
-    examples: list[Example], shape: Shape, replicas: int, all_or_none: bool
-) -> tuple[list[_Bin], list[Example]]:
+    examples: list[Example], shape: Shape, replicas: int, all_or_none: bool = False
+) -> tuple[Deal, list[Example]]:
     """Gives each example to the emptiest row. Returns the rows and what did not fit."""
     bins = [_Bin() for _ in range(replicas)]
     emptiest = [(0, number) for number in range(replicas)]
@@ -83,25 +85,41 @@ def _deal(
         number = emptiest[0][1]
         if bins[number].add(example, shape):
             heapq.heapreplace(emptiest, (bins[number].used.tokens, number))
-        elif all_or_none:
-            return bins, examples
         else:
             left.append(example)
-    return bins, left
+            if all_or_none:
+                break
+    used = Shape(*map(max, zip(*(row.used for row in bins), strict=True)))
+    return Deal(shape, [row.examples for row in bins], used), left
+
+
+def _smallest(examples: list[Example], shapes: Iterable[Shape], replicas: int) -> Deal | None:
+    """In the first shape that holds them all."""
+    tries = (_deal(examples, shape, replicas, all_or_none=True) for shape in shapes)
+    return next((deal for deal, left in tries if not left), None)
+
+
+def _ending(examples: list[Example], whole: Deal, shapes: Sequence[Shape]) -> list[Deal]:
+    """The micro-batch that holds them all, or two that are shorter together."""
+    room, replicas = whole.shape.tokens - _ROW_WORTH, len(whole.rows)
+    for shape in reversed(shapes):
+        if seconds := [s for s in shapes if whole.used.tokens <= shape.tokens + s.tokens <= room]:
+            first, left = _deal(examples, shape, replicas)
+            if second := _smallest(left, seconds, replicas):
+                return [first, second]
+    return [whole]
 
 
 def pack(examples: Sequence[Example], shapes: Sequence[Shape], replicas: int) -> list[Deal]:
-    """Fills the largest of the ascending `shapes` until a smaller one holds all that is left."""
-    deals = []
+    """Fills the largest of the ascending `shapes` until smaller ones hold all that is left."""
+    deals: list[Deal] = []
     left = sorted(examples, key=lambda example: -example.length)
     while left:
-        for shape in shapes:
-            bins, rest = _deal(left, shape, replicas, all_or_none=shape != shapes[-1])
-            if not rest:
-                break
+        deal, rest = _smallest(left, shapes[:-1], replicas), list[Example]()
+        if not deal:
+            deal, rest = _deal(left, shapes[-1], replicas)
         assert len(rest) < len(left), f"an example of {left[0].length} tokens fits no shape"
-        used = Shape(*map(max, zip(*(row.used for row in bins), strict=True)))
-        deals.append(Deal(shape, [row.examples for row in bins], used))
+        deals += [deal] if rest else _ending(left, deal, shapes)
         left = rest
     return deals
 
@@ -155,13 +173,19 @@ def choose_shapes(
     shared = needs(UNLIMITED) if may_share else plain
     share = sum(n.tokens for n in shared) < (1 - _SHARING_WORTH) * sum(n.tokens for n in plain)
     needed = shared if share else plain
-    needed[needed.index(max(needed))] = Shape(*map(max, max(needed), largest))
+    top = max(needed)
+    # An update outside the sample that just overflowed the last shape would need a second row.
+    usual = (
+        statistics.median(need.tokens for need in needed) if len(updates) < steps else top.tokens
+    )
+    room = min(limit, top.tokens + (top.tokens - usual) / 2) / top.tokens
+    needed[needed.index(top)] = Shape(*map(max, (int(room * x) for x in top), top, largest))
 
     sizes = [round_up(need.tokens, multiple) for need in needed]
     worth = max(0.005 * sum(sizes), _SHAPE_WORTH * len(updates) / steps)
 
     shapes = []
-    for size in _ladder(sizes, worth, MAX_SHAPES * (1 + (limit >= _LONG_ROW))):
+    for size in _ladder(sizes, worth, MAX_SHAPES * (3 if limit >= _LONG_ROW else 1)):
         _, gathered, paths, targets = map(
             max, zip(*(need for need in needed if need.tokens <= size), strict=True)
         )
