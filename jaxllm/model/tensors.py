@@ -1,6 +1,7 @@
 """Named tensors on disk: checking them against a decoder, and loading them straight into shards."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from jaxllm.model import nf4
 from jaxllm.model.weights import Maker, Weight
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_TYPES = FLOATS | {"U8": "uint8"}
 WHOLE = (slice(None),)
 
 type Index = tuple[slice, ...]
@@ -60,24 +62,18 @@ def as_nf4(tensor: Tensor, kind: nf4.Nf4) -> Coded:
     return coded(tensor.shape, kind, lambda: nf4.quantise(tensor[WHOLE], kind))
 
 
-def _read_stored(path: Path, name: str, index: Index) -> np.ndarray:
-    with safe_open(path, "numpy") as file:
-        whole = all(part == slice(None) for part in index)
-        return file.get_tensor(name) if whole else file.get_slice(name)[index]
+def _stored(path: Path, data_start: int, entry: Mapping[str, Any]) -> Lazy:
+    dtype, shape = _TYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
+    start = data_start + entry["data_offsets"][0]
+    return Lazy(dtype, shape, lambda at: np.asarray(np.memmap(path, dtype, "r", start, shape)[at]))
 
 
 def list_safetensors(path: Path) -> dict[str, Lazy]:
+    """The library checks the file. It would copy each tensor once more, so we map them ourselves."""
     try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: Lazy(
-                    FLOATS.get(s.get_dtype(), s.get_dtype()),
-                    tuple(s.get_shape()),
-                    functools.partial(_read_stored, path, name),
-                )
-                for name, s in slices.items()
-            }
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {name: _stored(path, file.tell(), header[name]) for name in checked.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from None
 

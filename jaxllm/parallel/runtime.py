@@ -34,7 +34,7 @@ PLATFORMS = {
         2048,
         32,
         256,
-        64,
+        96,
         64,
         32,
         {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
