@@ -1,6 +1,7 @@
 """What the commands share: recipes and their flags, logging, and errors without tracebacks."""
 
 import argparse
+import atexit
 import contextlib
 import difflib
 import gc
@@ -128,7 +129,9 @@ class _BesideBar(logging.Handler):
 @contextlib.contextmanager
 def command() -> Iterator[None]:
     """Sends progress to standard error, and turns a user's mistake into a short message."""
-    gc.set_threshold(100_000)  # by default, collecting takes a fifth of the imports' time
+    # Going over the libraries' objects takes a fifth of the imports' time, and more at the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would ask for PyTorch
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it goes on to raise
     log = logging.getLogger("jaxllm")

@@ -69,7 +69,7 @@ def _stored(path: Path, data_start: int, entry: Mapping[str, Any]) -> Lazy:
 
 
 def list_safetensors(path: Path) -> dict[str, Lazy]:
-    """The library checks the file. It would copy each tensor once more, so we map them ourselves."""
+    """The library checks the file. It would copy each tensor once more, so we map them."""
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
