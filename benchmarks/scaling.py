@@ -21,7 +21,7 @@ UNLIKE = {
 }
 SHALLOW = {"model.init": "random", "model.overrides": '{"num_hidden_layers": 2}'}
 NARROW = SHALLOW | {
-    "model.overrides": '{"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128}'
+    "model.overrides": '{"num_hidden_layers": 2, "hidden_size": 72, "intermediate_size": 128}'
 }
 
 
