@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3.12 python3.13 python3.14 python3; do \
 EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 PEER_PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo $(PYTHON))
 
-.PHONY: demo test test-slow lint setup compile-check peer reference
+.PHONY: demo test test-slow lint docs setup compile-check peer reference
 
 demo: setup
 	.venv/bin/python -m jaxllm.train --config=configs/distill.py
@@ -22,6 +22,9 @@ lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+docs: setup
+	.venv/bin/python docs/make_settings.py > docs/settings.md
 
 setup: .venv/installed
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import resource
 import sys
 import time
 from pathlib import Path
@@ -39,13 +38,14 @@ def main() -> None:
         with new_folder(flags.out.with_suffix(".files")) as files:
             export.describe(files, job.model, None, ())
             adapters = {name: x for name, x in job.model.tensors.items() if ".lora_" in name}
-            export.export(flags.out.with_suffix(".adapter"), files, adapters, job.export_dtype)
+            export.export(
+                flags.out.with_suffix(".adapter"), files, adapters, export.DTYPES["float32"]
+            )
 
     def tokens(sequence: TokenSequence) -> dict[str, list[int]]:
         mask = sequence.is_target.astype(int)
         return {"input_ids": sequence.ids.tolist(), "completion_mask": mask.tolist()}
 
-    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result = {
         "device": device.device_kind,
         "plan": str(loop.programs.plan),
@@ -56,7 +56,7 @@ def main() -> None:
         "lines": lines,
         "peak_flops": peak_flops(job.hardware, loop.programs.how.dtype),
         "head_flops": job.model.arch.flops(0, 0, 1, training=True),
-        "peak_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use", host_bytes),
+        "peak_bytes": lines[-1]["memory_bytes"],
         "config": config.to_dict(),
         "batches": [
             [list(map(tokens, example.read())) for example in loop.order[step]]

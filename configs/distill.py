@@ -36,20 +36,6 @@ def qwen(config: ConfigDict) -> None:
 
 
 def get_config(preset: str = "small") -> ConfigDict:
-    config = settings.defaults("distill")
-    config.train.frozen = "auto"
-    config.teacher = ConfigDict({"path": "", "quantize": ""})
-    config.distill = ConfigDict(
-        {
-            "top_k": 64,
-            "weight": 0.85,
-            "divergence": "forward_kl",
-            "temperature": 1.0,
-            "teacher_temperature": 1.0,
-            "skew": 0.1,
-            "tail_mass": 0.5,
-            "on_prompt": False,
-        }
-    )
+    config = settings.defaults("distill", objective="distill")
     choose("The preset", preset, {"small": small, "qwen2.5-7b": qwen})(config)
     return config

@@ -34,17 +34,6 @@ def mathstral(config: ConfigDict) -> None:
 
 
 def get_config(preset: str = "small") -> ConfigDict:
-    config = settings.defaults("dpo")
-    config.train.frozen = "auto"
-    config.data.rejected = ""
-    config.dpo = ConfigDict(
-        {
-            "loss": "sigmoid",
-            "beta": 0.1,
-            "sft_weight": 0.0,
-            "label_smoothing": 0.0,
-            "simpo_margin": 0.5,
-        }
-    )
+    config = settings.defaults("dpo", objective="dpo")
     choose("The preset", preset, {"small": small, "mathstral-7b": mathstral})(config)
     return config

@@ -49,8 +49,7 @@ def llama(config: ConfigDict) -> None:
 
 
 def get_config(preset: str = "small") -> ConfigDict:
-    config = settings.defaults("layerskip")
+    config = settings.defaults("layerskip", objective="layerskip")
     config.data.join = True
-    config.layerskip = ConfigDict({"dropout": 0.1, "curve": "linear", "scale": 0.1, "rotation": 8})
     choose("The preset", preset, {"small": small, "llama3.2-1b": llama})(config)
     return config

@@ -5,34 +5,23 @@ import atexit
 import contextlib
 import difflib
 import gc
+import importlib.metadata
 import logging
 import os
-import runpy
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxllm import settings
-from jaxllm.errors import LostHost, UserError
+from jaxllm import recipes, settings
+from jaxllm.errors import LostHost, UserError, without_secrets
+from jaxllm.setting_table import MESH, SETTINGS
 
-_PACKAGE = Path(__file__).parent
-_RECIPE_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parent / "configs")  # installed; in a checkout
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
-
-
-def load_recipe(name: str) -> ConfigDict:
-    """`name` is a file or a bundled recipe, with an optional `:preset`."""
-    source, _, preset = name.partition(":")
-    bundled = {path.stem: path for folder in _RECIPE_FOLDERS for path in folder.glob("*.py")}
-    path = Path(source) if Path(source).is_file() else bundled.get(source)
-    if path is None:
-        raise UserError(f"--config: no file {source}. Recipes: {', '.join(sorted(bundled))}.")
-    get_config = runpy.run_path(str(path)).get("get_config")
-    if get_config is None:
-        raise UserError(f"--config: {source} defines no get_config().")
-    return (get_config(preset) if preset else get_config()).lock()
+# We use private parts of JAX, which any release may change. pyproject.toml allows no others.
+TESTED_JAX = ("0.11.2", "0.12.1")
 
 
 def _truth(text: str) -> bool:
@@ -48,7 +37,7 @@ def parse(
     recipe = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     recipe.add_argument("--config")
     name = recipe.parse_known_args(argv)[0].config
-    config = load_recipe(name) if name else ConfigDict()
+    config = recipes.load(name) if name else ConfigDict()
     known = dict(settings.flatten(config))
 
     parser.allow_abbrev = False
@@ -57,12 +46,12 @@ def parse(
         "--config", required=True, metavar="RECIPE", help="such as configs/distill.py[:PRESET]"
     )
     for key, value in known.items():
-        kind = (
-            {"type": _truth, "nargs": "?", "const": True}
-            if type(value) is bool
-            else {"type": type(value)}
-        )
-        shown = repr(value).replace("%", "%%")
+        if type(value) not in (bool, int, float, str):
+            raise UserError(f"{name}: {key} is {value!r}; give it text, a number or a truth value.")
+        truth: dict[str, Any] = {"type": _truth, "nargs": "?", "const": True}
+        kind = truth if type(value) is bool else {"type": type(value)}
+        meaning = f"{SETTINGS[key].meaning} " if key in SETTINGS else ""
+        shown = without_secrets(f"{meaning}[{value!r}]").replace("%", "%%")
         parser.add_argument(f"--config.{key}", default=value, metavar="", help=shown, **kind)
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
@@ -72,10 +61,8 @@ def parse(
         raise UserError(f"Unknown setting {key}. {hint}")
 
     config.update_from_flattened_dict({key: getattr(flags, f"config.{key}") for key in known})
-    if (
-        config.data.eval.startswith(str(settings.SAMPLES))
-        and config.data.train != known["data.train"]
-    ):
+    sample = str(settings.SAMPLES)
+    if config.data.eval.startswith(sample) and not config.data.train.startswith(sample):
         config.data.eval = ""  # the sample's held-out part says nothing about other data
     settings.validate(config)
     return config, flags
@@ -95,6 +82,16 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
     add("--wait", type=int, default=300, metavar="SECONDS", help="for all hosts to turn up")
 
 
+def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
+    def run(path: str) -> str:
+        recipes.run_file(Path(path).expanduser())
+        return path
+
+    parser.add_argument(
+        "--plugin", type=run, metavar="FILE", help="Python that adds a model family"
+    )
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """For the commands that run a finished model."""
     add = parser.add_argument_group("the model").add_argument
@@ -105,9 +102,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="auto", help="by default bfloat16, or on a CPU float32")
     add("--quantize", default="", help="nf4; a QLoRA run of jaxllm's needs no flag")
     add("--attention", default="auto", help="xla turns cuDNN or splash off")
-    add("--cache_dir", default=str(settings.CACHE), metavar="DIR")
-    for axis in settings.defaults("").mesh:
-        add(f"--mesh.{axis}", type=count, default=0, metavar="N")
+    add("--cache_dir", default=SETTINGS["cache_dir"].default, metavar="DIR")
+    for key in MESH:
+        add(f"--{key}", type=count, default=0, metavar="N")
+    add_plugin_flag(parser)
     add_host_flags(parser)
 
 
@@ -123,7 +121,16 @@ class _BesideBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(without_secrets(self.format(record)), file=sys.stderr)
+
+
+def _require_tested_jax() -> None:
+    found = importlib.metadata.version("jax")
+    if found not in (*TESTED_JAX, os.environ.get("JAXLLM_TRUST_JAX")):
+        raise UserError(
+            f"jaxllm is tested with JAX {' and '.join(TESTED_JAX)}, and this is {found}. Run `pip "
+            f"install jax=={TESTED_JAX[0]}`, or set JAXLLM_TRUST_JAX={found} to try this one."
+        )
 
 
 @contextlib.contextmanager
@@ -138,13 +145,14 @@ def command() -> Iterator[None]:
     log.handlers, log.propagate = [_BesideBar()], False
     log.setLevel(logging.INFO)
     try:
+        _require_tested_jax()
         yield
     except LostHost as error:
         with contextlib.suppress(OSError):  # the log may be on the disk that is full
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            print(without_secrets(f"error: {error}"), file=sys.stderr, flush=True)
         os._exit(1)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(without_secrets(f"error: {error}"))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -1,6 +1,9 @@
-"""The errors that commands print without a traceback."""
+"""The errors that commands print without a traceback, and what no message may show."""
 
+import re
 from collections.abc import Mapping
+
+_ADDRESS = re.compile(r"""://(?:[^/\s]*@)?([^\s?'"]*)(?:\?[^\s'"]*)?""")
 
 
 class UserError(Exception):
@@ -20,3 +23,8 @@ def choose[T](setting: str, name: str, options: Mapping[str, T]) -> T:
     if name not in options:
         raise UserError(f"{setting} is {name!r}; choose one of {', '.join(options)}.")
     return options[name]
+
+
+def without_secrets(text: str) -> str:
+    """Leaves out each address's login, and its query, which may hold a signature."""
+    return _ADDRESS.sub(r"://\1", text)

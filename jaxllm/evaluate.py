@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxllm import cli
-from jaxllm.errors import UserError
+from jaxllm.errors import UserError, without_secrets
 
 log = logging.getLogger("jaxllm.evaluate")
 
@@ -72,7 +72,8 @@ def _evaluate(flags: argparse.Namespace) -> None:
         for name, figures in scores.items():
             own = _SCORING if isinstance(tasks[name], Scored) else _WRITING
             chosen = {key: x for key in own if (x := getattr(flags, key))}
-            line = {"model": trained.part, "task": name if name in HUB else addresses[name]}
+            task = name if name in HUB else without_secrets(addresses[name])
+            line = {"model": trained.part, "task": task}
             trained.run.keep_scores(line | {"settings": chosen} | figures)
 
 
@@ -90,8 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--details", type=Path, metavar="FILE", help="a new file, for each question's result")
     add("--json", action="store_true", help="print one JSON object")
     cli.add_model_flags(parser)
-    flags = parser.parse_args(argv)
     with cli.command():
+        flags = parser.parse_args(argv)
         cli.connect(flags)
         _evaluate(flags)
 

@@ -12,12 +12,8 @@ from jaxllm.errors import UserError, choose
 
 log = logging.getLogger("jaxllm.export")
 
-_EXACT = 1e-3  # of the largest logit: a float32 export that differs by more is wrong
-
 
 def _export(flags: argparse.Namespace) -> None:
-    import numpy as np
-
     from jaxllm.model import export, hub, probe
     from jaxllm.model.nf4 import Nf4
     from jaxllm.model.pretrained import Pretrained
@@ -54,14 +50,8 @@ def _export(flags: argparse.Namespace) -> None:
 
     def check(draft: Path) -> None:
         flags.base = flags.base if source.arch.lora else ""
-        difference, largest = (
-            np.abs(x).max() for x in (probe.logits(opened(str(draft))) - expected, expected)
-        )
-        report = f"Largest logit difference: {difference:.2g}, on logits of up to {largest:.3g}"
-        lossless = flags.dtype == "float32" and not flags.original
-        if not difference <= (_EXACT if lossless else np.inf) * largest:
-            raise UserError(f"The export is not the checkpoint's model, and was removed. {report}.")
-        print(report)
+        exact = flags.dtype == "float32" and not flags.original
+        print(probe.compare(expected, opened(str(draft)), exact))
 
     with tempfile.TemporaryDirectory() as scratch:
         description = Path(scratch, "files")  # the export gets its permissions
@@ -82,10 +72,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--original", action="store_true", help="merge into the unquantised base instead")
     add("--nf4", action="store_true", help="another trainer's adapter learned on an NF4 base")
     add("--base", default="", help="the adapter's base model, if it has moved")
-    flags = parser.parse_args(argv)
-    flags.merge |= flags.original
+    cli.add_plugin_flag(parser)
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # a GPU may be busy with the run itself
     with cli.command():
+        flags = parser.parse_args(argv)
+        flags.merge |= flags.original
         _export(flags)
 
 

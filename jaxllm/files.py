@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxllm")
+EXTENSIONS: set[Path] = set()  # files with users' own objectives
 
 
 def digest_of(value: Any) -> str:
@@ -57,4 +61,5 @@ def file_digest(path: Path, cache_dir: Path) -> str:
 def source_digest(*packages: str) -> str:
     """Of our own code. As part of a cache's key, it keeps an upgrade from meeting stale entries."""
     files = [file for name in packages for file in Path(__file__).parent.glob(f"{name}/*.py")]
-    return digest_of([file.read_text("utf-8") for file in sorted(files)])
+    files += EXTENSIONS if {"*", "objectives"} & {*packages} else ()
+    return digest_of(sorted(map(hash_file, files)))

@@ -101,8 +101,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--oracle", action="store_true", help="report the mean layers that a token needs")
     add("--json", action="store_true", help="print a JSON line for each prompt")
     cli.add_model_flags(parser)
-    flags = parser.parse_args(argv)
     with cli.command():
+        flags = parser.parse_args(argv)
         _check(flags)
         cli.connect(flags)
         _generate(flags)

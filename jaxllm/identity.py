@@ -15,20 +15,13 @@ from jaxllm.parallel import hosts
 from jaxllm.training.run_dir import versions
 
 # Settings that decide the result. The data and the models count by their contents.
-_SECTIONS = ("distill.", "dpo.", "layerskip.", "optimizer.")
-_DECISIVE = ("seed", "train.batch_size", "data.shuffle", *_SECTIONS)
+_DECISIVE = ("seed", "train.batch_size", "data.shuffle", "optimizer.")
 _ONLY_UPDATES = ("optimizer.", "train.", "data.shuffle", "the tokens of data.train")
 # Hosts may keep these in different places.
-_PLACES: tuple[str, ...] = (
-    ".path",
-    ".adapter",
-    "data.train",
-    "data.eval",
-    "_mask",
-    ".template",
-    "cache_dir",
+_PLACES = (
+    *(".path", ".adapter", ".template", "_mask", "data.train", "data.eval", "cache_dir"),
+    *("evaluation.tasks", "evaluation.data_dir", "evaluation.prompts"),
 )
-_PLACES += ("evaluation.tasks", "evaluation.data_dir", "evaluation.prompts")
 
 
 def check_hosts_agree(config: ConfigDict) -> None:
@@ -41,19 +34,21 @@ def check_hosts_agree(config: ConfigDict) -> None:
 
 def identity_of(inputs: Inputs) -> dict[str, Any]:
     """All that decides the result. Stored runs hold it, so a feature that is off adds no key."""
-    identity: dict[str, Any] = {"objective": type(inputs.objective).__name__.lower()}
-    identity |= {k: v for k, v in settings.flatten(inputs.config) if k.startswith(_DECISIVE)}
+    name = type(inputs.objective).__name__.lower()
+    identity: dict[str, Any] = {"objective": name}
+    decisive = (*_DECISIVE, f"{name}.")
+    identity |= {k: v for k, v in settings.flatten(inputs.config) if k.startswith(decisive)}
     del identity["optimizer.offload"]
     identity["the tokens of data.train"] = inputs.data.digest
     if terms := inputs.objective.terms:
         identity["data.terms"] = list(terms.values())
     if lora := inputs.model.arch.lora:
         identity |= {f"lora.{key}": str(value) for key, value in lora._asdict().items()}
-    for name, source in inputs.models.items():
-        identity[f"the weights at {name}.path"] = source.digest(inputs.cache.local)
-        identity[f"the {name}'s config"] = digest_of(source.arch.config_fields)
+    for role, source in inputs.models.items():
+        identity[f"the weights at {role}.path"] = source.digest(inputs.cache.local)
+        identity[f"the {role}'s config"] = digest_of(source.arch.config_fields)
         if source.arch.nf4:
-            identity[f"{name}.quantize"] = str(source.arch.nf4)
+            identity[f"{role}.quantize"] = str(source.arch.nf4)
     return identity
 
 

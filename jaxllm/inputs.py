@@ -17,14 +17,12 @@ from jaxllm.data.mixture import Mixture, Part
 from jaxllm.data.mixture_file import Entry
 from jaxllm.data.packing import Example
 from jaxllm.data.prepare import Preparer
-from jaxllm.errors import UserError, choose
+from jaxllm.errors import UserError
 from jaxllm.model import hub, lora
 from jaxllm.model.nf4 import Nf4
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.objectives.base import Objective
-from jaxllm.objectives.distill import Distill
-from jaxllm.objectives.dpo import Dpo
-from jaxllm.objectives.layerskip import LayerSkip
+from jaxllm.objectives.known import OBJECTIVES
 from jaxllm.objectives.sft import Sft
 from jaxllm.parallel.hardware import Hardware
 from jaxllm.parallel.runtime import compute_type
@@ -45,18 +43,16 @@ def _overrides(text: str) -> dict[str, Any]:
 
 
 def _nf4(config: ConfigDict, role: str) -> Nf4 | None:
-    name = config[role].get("quantize", "")
-    kinds = {"nf4": Nf4(config.model.quantize_block)}
-    return choose(f"{role}.quantize", name, kinds) if name else None
+    return Nf4(config.model.quantize_block) if config[role].quantize else None
 
 
-def _trained_model(config: ConfigDict) -> Pretrained:
+def _trained_model(config: ConfigDict, pairs: bool) -> Pretrained:
     own = config.model
-    seed = choose("model.init", own.init, {"pretrained": None, "random": config.seed})
+    seed = config.seed if own.init == "random" else None
     model = open_model(own.path, "model.path", _overrides(own.overrides), own.adapter, seed)
     model.quantise(_nf4(config, "model"))
     if wanted := lora.from_settings(model.arch, **config.lora):
-        if wanted.dropout and "dpo" in config:
+        if wanted.dropout and pairs:
             log.info("DPO ignores lora.dropout: noise in the policy alone would pass for a reward.")
             wanted = wanted._replace(dropout=0.0)
         model.adapt(wanted, config.seed)
@@ -75,27 +71,24 @@ class Inputs:
         self.config = config
         self.cache = Folder(config.cache_dir)
         self.frozen_mode = config.train.get("frozen", "inline")
-        choose("train.frozen", self.frozen_mode, dict.fromkeys(("auto", "cache", "inline")))
-        self.model = _trained_model(config)
-        self.vocabulary = self.model.arch.vocabulary
-        terms = mixture_file.loss_terms(config.data.terms)
-
-        # A recipe picks its objective by having that objective's section.
-        self.objective: Objective = Sft(terms=terms)
+        section = next((name for name in OBJECTIVES if name in config), "")
+        kind = OBJECTIVES.get(section, Sft)
+        if config.model.fp8 and kind.pairs:
+            raise UserError(
+                "model.fp8 does not apply to DPO: its rounding would pass for a reward."
+            )
+        self.model = _trained_model(config, kind.pairs)
         self.frozen: Pretrained | None = None
-        if "distill" in config:
+        if "teacher" in config:
             self.frozen = open_model(config.teacher.path, "teacher.path")
             self.frozen.quantise(_nf4(config, "teacher"))
-            self.vocabulary = min(self.vocabulary, self.frozen.arch.vocabulary)
-            options = {key: value for key, value in config.distill.items() if key != "on_prompt"}
-            self.objective = Distill(self.vocabulary, **options, terms=terms)
-        elif "dpo" in config:
-            options = dict(config.dpo)
-            self.objective = Dpo(options.pop("loss"), **options, terms=terms)
-            self.frozen = self.model if self.objective.needs_reference else None
-        elif "layerskip" in config:
-            self.objective = LayerSkip(self.model.arch.layers, **config.layerskip, terms=terms)
-        self._preparer = Preparer(lambda: self.tokenizer, self.vocabulary, self.cache)
+        archs = [source.arch for source in self.models.values()]
+        terms = mixture_file.loss_terms(config.data.terms)
+        self.objective: Objective = kind.build(archs, **config.get(section, {}), terms=terms)
+        if self.objective.needs_reference:
+            self.frozen = self.model
+        vocabulary = min(arch.vocabulary for arch in archs)
+        self._preparer = Preparer(lambda: self.tokenizer, vocabulary, self.cache)
 
     @property
     def models(self) -> dict[str, Pretrained]:
@@ -106,7 +99,7 @@ class Inputs:
     @property
     def most_work(self) -> Work:
         """With every sequence at the length limit, and all of it targets. It needs no data."""
-        length, sides = self.config.data.max_length, 2 if "dpo" in self.config else 1
+        length, sides = self.config.data.max_length, 2 if self.objective.pairs else 1
         tokens = self.config.train.batch_size * max(1, len(self.objective.terms)) * sides * length
         return Work(tokens, tokens, sides * length, length)
 
@@ -146,7 +139,8 @@ class Inputs:
     def _entries(self, split: str, mask: str) -> dict[str, Entry]:
         data = self.config.data
         patterns = data.prompt, data.response, data.get("rejected", "")
-        entry = Entry(data[split], mask, *patterns, data.filter, data.template, data.join)
+        rules = data.filter, data.transform, data.template, data.join
+        entry = Entry(data[split], mask, *patterns, *rules)
         return mixture_file.entries(entry, f"data.{split}")
 
     def _part(self, name: str, entry: Entry, setting: str) -> Part:
@@ -157,9 +151,10 @@ class Inputs:
             entry.filter,
             raw=entry.template == RAW,
             on_prompt="distill" in config and config.distill.on_prompt,
-            pairs="dpo" in config,
+            pairs=self.objective.pairs,
             join=entry.join and not entry.part,
             part=entry.part,
+            transform=entry.transform,
         )
         corpus = self._preparer.prepare(entry.path, entry.label_mask, rules, setting, name)
         return Part(corpus, name, entry.weight)

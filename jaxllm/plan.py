@@ -2,16 +2,33 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from ml_collections import ConfigDict
 
 from jaxllm import cli
 
 
-def _report(plan: dict[str, Any]) -> str:
-    def gib(size: float) -> str:
-        return f"{size / 2**30:.1f} GiB"
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"
 
+
+def _most_checkpoints(config: ConfigDict) -> int:
+    """On the disk at once, with one for the export. 0 if that depends on the data."""
+    every, keep, steps = config.checkpoint.every, config.checkpoint.keep, config.train.steps
+    count = keep or (-(-steps // every) if every else 1)
+    return count and count + 1 + bool(config.checkpoint.best)  # or for the one being written
+
+
+def _disk(plan: dict[str, Any]) -> Iterator[str]:
+    need, free = plan["disk_bytes"], plan["free_disk_bytes"]
+    if need and free is not None:
+        advice = ". TOO LITTLE: lower checkpoint.keep, or move run_dir" * (need > free)
+        yield f"Disk: at most {_gib(need)} in run_dir, which has {_gib(free)} free here{advice}"
+
+
+def _report(plan: dict[str, Any]) -> str:
     def rows(parts: dict[str, float], show: Any) -> list[str]:
         return [f"  {name:14}{show(value):>12}" for name, value in parts.items() if value]
 
@@ -20,12 +37,14 @@ def _report(plan: dict[str, Any]) -> str:
         f"{plan['devices']}: {'fits' if plan['fits'] else 'DOES NOT FIT'}, with every sequence at "
         "data.max_length",
         f"Mesh: {mesh or 'one device'}",
-        f"An update: {plan['micro_batches']} micro-batches, in rows of {plan['row_tokens']:,} "
-        f"tokens, recomputing {plan['recompute']}",
-        f"Memory on each device: {gib(plan['peak_bytes'])}, of {gib(plan['usable_bytes'])}",
-        *rows(plan["memory"], gib),
-        *[f"Host memory for each device: {gib(plan['host_bytes'])}"] * bool(plan["host_bytes"]),
-        f"A checkpoint: {gib(plan['checkpoint_bytes'])}",
+        f"Updates: {plan['steps'] or 'as the data gives (see jaxllm.preview)'}",
+        f"An update: {plan['batch_size']:,} examples, in {plan['micro_batches']} micro-batches "
+        f"with rows of {plan['row_tokens']:,} tokens, recomputing {plan['recompute']}",
+        f"Memory on each device: {_gib(plan['peak_bytes'])}, of {_gib(plan['usable_bytes'])}",
+        *rows(plan["memory"], _gib),
+        *[f"Host memory for each device: {_gib(plan['host_bytes'])}"] * bool(plan["host_bytes"]),
+        f"A checkpoint: {_gib(plan['checkpoint_bytes'])}",
+        *_disk(plan),
         f"Estimated time for an update: {plan['step_seconds']:.3g} s",
         *rows(plan["seconds"], "{:.3f} s".format),
     ]
@@ -40,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         config, flags = cli.parse(parser, argv)
         from jaxllm.inputs import Inputs
         from jaxllm.parallel import hardware
+        from jaxllm.storage import Folder
         from jaxllm.training import memory, sizing, timing
 
         count, kind = hardware.parse(flags.devices)
@@ -48,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         layout = sizing.lay_out(request)
         parts, seconds = memory.parts(request, layout), timing.seconds(request, layout)
         fits = sizing.fits(request, layout)
+        saved = round(3 * memory.learned_bytes(request.models.trained, {}))
         plan: dict[str, Any] = {
             "devices": f"{count} x {kind.name}",
             "fits": fits,
@@ -55,7 +76,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             "usable_bytes": round(sizing.USABLE * kind.memory),
             "memory": {name: round(size) for name, size in parts.items()},
             "host_bytes": round(memory.offloaded(request, layout)),
-            "checkpoint_bytes": round(3 * memory.learned_bytes(request.models.trained, {})),
+            "checkpoint_bytes": saved,
+            "disk_bytes": _most_checkpoints(config) * saved,
+            "free_disk_bytes": Folder(config.run_dir).free_bytes,
+            "batch_size": config.train.batch_size,
+            "steps": config.train.steps,
             **layout._asdict(),
             "micro_batches": timing.micro_batches(request, layout),
             "step_seconds": sum(seconds.values()),

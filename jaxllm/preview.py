@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         train = config.train
         steps = train.steps or max(1, train.epochs * (len(data) // train.batch_size))
         savings = inspection.savings(inputs.sample(min(steps, 64)))
-        console.print("\n".join([*inputs.mixture_lines(steps), savings]))
+        length = f"The run: {steps:,} updates of {train.batch_size:,} examples"
+        console.print("\n".join([length, *inputs.mixture_lines(steps), savings]))
 
 
 if __name__ == "__main__":

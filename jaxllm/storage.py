@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shutil
 import threading
 import time
 import uuid
@@ -15,8 +16,7 @@ import fsspec
 import tensorstore as ts
 
 from jaxllm.errors import UserError
-from jaxllm.files import digest_of, new_folder
-from jaxllm.settings import CACHE
+from jaxllm.files import CACHE, digest_of, new_folder
 
 LEASE_SECONDS = 30.0  # a lock in a bucket that was not renewed for this long is free
 _WHOLE = ".whole"  # a folder in a bucket gets this file last
@@ -105,6 +105,13 @@ class Folder:
         except Exception as error:  # the clients have errors of their own
             raise UserError(f"Cannot use {self}: {str(error)[:300]}") from None
 
+    @property
+    def free_bytes(self) -> int | None:
+        """On the disk where it is, or would be. None for a bucket."""
+        path = self.local.resolve()
+        nearest = next(filter(Path.exists, (path, *path.parents)))
+        return None if self.remote else shutil.disk_usage(nearest).free
+
     def holds(self, name: str) -> bool:
         """Whether a file or folder is there, and not empty."""
         if self.remote:
@@ -145,6 +152,14 @@ class Folder:
                 system.get_file(source, str(path))
             elif path.is_file():
                 path.unlink()
+
+    def clear(self) -> None:
+        """Removes the folder, with all that it holds."""
+        shutil.rmtree(self.local, ignore_errors=True)
+        if self.remote:
+            with self._bucket() as system:
+                if system.exists(self._address):
+                    system.rm(self._address, recursive=True)
 
     @contextlib.contextmanager
     def lock(self, name: str, wait: bool = True) -> Iterator[bool]:

@@ -80,13 +80,7 @@ def load(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             return _Unpickler(path, archive.open(name), archive).load()
-    except (
-        zipfile.BadZipFile,
-        pickle.UnpicklingError,
-        AttributeError,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (UserError, FileNotFoundError):
+        raise
+    except Exception as error:  # a damaged pickle or archive can raise nearly anything
         raise UserError(f"{path} is damaged, or not from PyTorch 1.6 or later: {error}") from None

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _WEIGHTS_SHARE = 0.75  # of the memory; past it, the weights are split further if they can be
 _OWN_FLAGS = {"model", "base", "template", "tasks", "data_dir", "prompts", "cache_dir", "details"}
-_OWN_FLAGS |= {"coordinator", "process_id", "wait"}  # all these may differ between hosts
+_OWN_FLAGS |= {"coordinator", "process_id", "wait", "plugin"}  # all these may differ between hosts
 
 
 def _in_run(path: str) -> tuple[str, Run | None, str]:

@@ -235,7 +235,7 @@ def test_an_adapter_follows_a_moved_base_and_refuses_another(work, qlora, capsys
         ({"lora.targets": "q_proj,lm_head"}, "lora.targets has 'lm_head'"),
         ({"lora.dropout": 1.0}, "must be below 1"),
         ({"lora.rank": 0}, "A quantised model cannot learn"),
-        ({"model.quantize": "int8"}, "choose one of nf4"),
+        ({"model.quantize": "int8"}, "it must be one of '', nf4"),
         ({"model.quantize_block": 48}, "a power of two"),
         ({"model.quantize_block": 1024}, "blocks of 1024 do not fill k_proj, which is 16 x 32"),
         ({"model.adapter": REFERENCE / "qwen2_adapter"}, "is not one for .*llama3"),

@@ -1,6 +1,7 @@
 """Record shapes, and masks under templates with the habits of published ones."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -256,3 +257,25 @@ def test_a_turn_marker_stays_text_even_if_it_is_not_flagged_special(corpus, toke
         .ids.tolist()
     )
     assert [ids.count(500), ids.count(501)] == [1, 1]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_targets_of_any_conversation_spell_its_answers(corpus, tokenizer, name):
+    tokenizer.chat_template, rng = TEMPLATES[name], random.Random(0)
+    words = ["a", "Four.", "é", "答", "<b>", END, "<|im_start|>", "assistant", "\n", " ", "{{ x }}"]
+
+    def turn(role):
+        text = "".join(rng.choices(words, k=rng.randint(0, 6)))
+        return {"role": role, "content": f"Q{text}.", "weight": int(rng.random() < 0.8)}
+
+    chats = [
+        [turn(role) for role in ["system"] * rng.randint(0, 1) + ["user", "assistant"] * rounds]
+        for rounds in rng.choices([1, 2, 5], k=60)
+    ]
+    learned = [[m["content"] for m in x if m["role"] == "assistant" and m["weight"]] for x in chats]
+    found, stop = corpus([{"messages": chat} for chat in chats]), tokenizer.vocab[END]
+    assert len(found) == sum(map(bool, learned))
+    for number, answers in enumerate(filter(None, learned)):
+        ids, is_target = sequence = found.sequence(number)
+        assert targets(tokenizer, sequence) == "".join(answer + END for answer in answers)
+        assert (ids[is_target] == stop).sum() == len(answers)  # spelled out, it stays text

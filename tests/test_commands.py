@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from jaxllm import cli, preview, settings, train
-from tests.support import ROOT, ROWS
+from jaxllm import preview, recipes, settings, train
+from tests.support import ROWS
 
 
 def refusal(work, flags):
@@ -34,13 +34,14 @@ def refusal(work, flags):
         ({"train.batch_size": 0}, "train.batch_size is 0"),
         ({"optimizer.learning_rate": "nan"}, "must be finite"),
         ({"distill.weight": 1.5}, "distill.weight is 1.5; it must be at most 1"),
-        ({"distill.divergence": "kl"}, "choose one of forward_kl, reverse_kl"),
+        ({"distill.divergence": "kl"}, "it must be one of forward_kl, reverse_kl"),
         ({"cache_dir": "s3://bucket/cache"}, "must be a local or mounted folder"),
         ({"optimizer.state": "carry"}, "has no optimizer state"),
         ({"model.overrides": '{"rope_thetaa": 5}'}, "a llama config has no rope_thetaa"),
         ({"model.overrides": '{"rope_theta": "big"}'}, "RoPE settings"),
         ({"model.dtype": "float16"}, "model.dtype is 'float16'"),
         ({"export.dtype": "int8"}, "export.dtype is 'int8'"),
+        ({"data.filter": "questoin != a"}, "data.filter names 'questoin', but the field is"),
         ({"data.prompt": "{query}"}, "train.jsonl:1: the field 'query' is missing"),
         ({"data.prompt": "\\boxed{}"}, "Write literal braces as {{ }}"),
     ],
@@ -67,27 +68,20 @@ def test_resolved_settings_are_printed_and_reach_the_optimizer(work, capsys):
 
 
 def test_other_training_data_turns_the_sample_held_out_set_off(work):
-    assert cli.load_recipe("distill").data.eval.endswith("math_eval.jsonl")
+    assert recipes.load("distill").data.eval.endswith("math_eval.jsonl")
     assert work.job({"data.train": work.data(ROWS)}).held_out is None
 
 
 def test_the_full_preset_has_the_recipe():
-    config = cli.load_recipe("distill:qwen2.5-7b")
+    config = recipes.load("distill:qwen2.5-7b")
     settings.validate(config)
     assert (config.train.batch_size, config.data.max_length, config.seed) == (32, 2048, 42)
     assert (config.distill.top_k, config.distill.weight) == (64, 0.85)
     assert (config.optimizer.learning_rate, config.optimizer.schedule) == (2e-5, "constant")
 
 
-def test_every_setting_is_documented():
-    manual = (ROOT / "docs/settings.md").read_text()
-    for recipe in (ROOT / "configs").glob("*.py"):
-        keys = dict(settings.flatten(cli.load_recipe(recipe.stem)))
-        assert [key for key in keys if f"`{key}`" not in manual] == []
-
-
 def test_the_other_presets_have_their_recipes():
-    dpo, sft = cli.load_recipe("dpo:mathstral-7b"), cli.load_recipe("sft:amd-olmo-1b")
+    dpo, sft = recipes.load("dpo:mathstral-7b"), recipes.load("sft:amd-olmo-1b")
     assert (
         dpo.data.prompt.format(question="Q")
         == "Q\n\nPlease put your final answer within \\boxed{}."

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from jaxllm import cli, evaluate, export, generate, report
+from jaxllm import evaluate, export, generate, recipes, report
 from jaxllm.errors import UserError
 from jaxllm.evaluation.scoring import Scorer
 from jaxllm.training.best import BASIS, STEP, Best
@@ -183,9 +183,7 @@ def test_progress_counts_against_patience_although_its_checkpoints_are_gone():
 
 
 def test_the_presets_have_their_recipes_evaluations():
-    olmo, llama = (
-        cli.load_recipe(x).evaluation for x in ("sft:amd-olmo-1b", "layerskip:llama3.2-1b")
-    )
+    olmo, llama = (recipes.load(x).evaluation for x in ("sft:amd-olmo-1b", "layerskip:llama3.2-1b"))
     assert set(olmo.tasks.split(",")) == EVALUATION["tasks"].keys() - {"siqa", "arc_challenge"}
     assert (llama.tasks, llama.bos, llama.run_code) == (
         "piqa,siqa,hellaswag,humaneval",

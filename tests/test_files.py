@@ -30,8 +30,18 @@ LINES = [json.dumps(row) for row in ROWS[:3]]
         json.dumps(ROWS[:3]),
         json.dumps(ROWS[:3], indent=2),
         "\n".join(json.dumps(row, indent=2) for row in ROWS[:3]),
+        "".join(f"\ufeff{line}\n" for line in LINES),
+        "\n".join(LINES).replace('"question"', '"Question"').replace('"answer"', '"ANSWER "'),
     ],
-    ids=["bom-crlf", "blank-lines", "array", "indented-array", "indented-objects"],
+    ids=[
+        "bom-crlf",
+        "blank-lines",
+        "array",
+        "indented-array",
+        "indented-objects",
+        "joined",
+        "case",
+    ],
 )
 def test_files_as_people_save_them(corpus, work, monkeypatch, text):
     expected = corpus(ROWS[:3]).summary["digest"]
@@ -48,11 +58,14 @@ def test_files_as_people_save_them(corpus, work, monkeypatch, text):
         ('{"question": "a", "answer": "cut', "not valid JSON"),
         ('{"question": "a", "answer": null}', "the field 'answer' is missing or null"),
         ('{"title": "a"}', "cannot tell"),
+        ('{"role": "user", "content": "a"}', "this is one message"),
+        ('{"messages": [{"Role": "user"}]}', "a message has no `role`"),
+        ('{"Text": "a", "TEXT": "b"}', "two of the fields Text, TEXT differ only in letter case"),
         ('"text"', "expected an object"),
         ('{"question": "\\ud83d", "answer": "b"}', "the text holds half"),
         ('{"a":' * 100_000, "nested too deeply"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_bad_row_is_named_by_file_and_line(corpus, work, bad, message):
     path = work.path / "bad.jsonl"
@@ -76,6 +89,61 @@ def table(delimiter):
     return text.getvalue().encode("utf-8-sig")
 
 
+PLAIN, SEMICOLONS = (table(delimiter).decode("utf-8-sig") for delimiter in ",;")
+SPREADSHEETS = {
+    "semicolons": SEMICOLONS,
+    "tabs": table("\t").decode(),
+    "excel's hint": "sep=;\r\n" + SEMICOLONS,
+    "case and spaces": PLAIN.replace("question,answer", " Question ,ANSWER"),
+    "title": "Maths problems\r\n\r\n" + PLAIN,
+    "padded title": "Text;\r\nExported on 4 January, 2027;\r\n;\r\n" + SEMICOLONS,
+    "blank lines": "\r\n" + PLAIN + " \r\n,\r\n",
+    "line breaks in cells": PLAIN.replace("\r\n", "\n").replace("\n", "\r\n"),
+    "spaces after commas": "question, answer\n"
+    + "".join('"{question}", "{answer}"\n'.format(**row) for row in ROWS[:3]),
+    "joined": "".join(
+        '\ufeffquestion,answer\n"{question}","{answer}"\n'.format(**x) for x in ROWS[:3]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPREADSHEETS)
+def test_tables_as_people_save_them(corpus, work, name):
+    path = work.path / "mes données.csv"
+    path.write_text(SPREADSHEETS[name], newline="")
+    assert corpus(path).summary["digest"] == corpus(ROWS[:3]).summary["digest"]
+
+
+def test_columns_of_ones_own_are_found_under_a_title_and_in_any_case(corpus, work):
+    text = "Aufgaben\n" + SEMICOLONS.replace("question;answer", "Frage;Lösung")
+    (work.path / "a.csv").write_text(text, newline="")
+    found = corpus(work.path / "a.csv", prompt="{frage}", response="{Lösung}", filter="frage != a")
+    assert found.summary["digest"] == corpus(ROWS[:3]).summary["digest"]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.csv", f"Exported on 4 January, 2027\n{PLAIN}", "among the fields Exported on"),
+        ("a.csv", "kind,body\ntext,Hello\ntext,Bye\n", "among the fields kind, body"),
+        ("a.csv", "text\nOne, two\n", "2 cells, but the header, on line 1, has 1"),
+        ("a.csv", PLAIN.encode("utf-16"), "a.csv:1: not UTF-8"),
+        ("a.xlsx", b"PK\x03\x04", "is a spreadsheet. Save it as CSV"),
+    ],
+    ids=range(5),
+)
+def test_an_ambiguous_table_is_refused(corpus, work, name, contents, message):
+    (work.path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    with pytest.raises(UserError, match=message):
+        corpus(work.path / name)
+
+
+def write_arrow(path):
+    rows = pa.Table.from_pylist(ROWS[:3])
+    with pa.ipc.new_stream(path, rows.schema) as writer:
+        writer.write_table(rows)
+
+
 def write_zstd(path):
     with fsspec.open(path, "wt", compression="zstd") as file:
         file.write("\n".join(LINES))
@@ -86,6 +154,7 @@ WRITERS = {
     "a.jsonl.zst": write_zstd,
     "a.csv": lambda path: path.write_bytes(table(",")),
     "a.TSV": lambda path: path.write_bytes(table("\t")),
+    "a.arrow": write_arrow,
     "a.parquet": lambda path: parquet.write_table(pa.Table.from_pylist(ROWS[:3]), path),
 }
 

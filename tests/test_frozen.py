@@ -9,7 +9,6 @@ import pytest
 
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.objectives.dpo import Dpo
-from jaxllm.training import frozen
 from jaxllm.training.frozen import FrozenCache
 from tests.support import ROWS, column, edit_weights
 
@@ -79,7 +78,7 @@ def test_an_interrupted_pass_resumes_on_another_mesh(work, monkeypatch):
 
 def test_a_full_disk_keeps_the_teacher_inside_the_update(work, monkeypatch):
     usage = shutil.disk_usage(work.path)._replace(free=1000)
-    monkeypatch.setattr(frozen.shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert work.train() == work.lines()  # no pass beforehand
 
 

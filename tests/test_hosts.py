@@ -108,7 +108,9 @@ def unbroken(work):
     """The settings of a run on 11 rows, which the batch does not divide, and all its lines."""
     data = {"data.train": work.data(ROWS[:11]), "data.eval": work.data(ROWS[20:25], "eval.jsonl")}
     run = RUN | data | {"train.eval_every": 7}
-    work.train(run | {"run_dir": work.path / "whole", "train.frozen": "inline"})
+    work.train(
+        run | {"run_dir": work.path / "whole", "train.frozen": "inline", "checkpoint.every": 0}
+    )
     return run, work.lines(work.path / "whole")
 
 
@@ -129,7 +131,7 @@ def test_a_job_survives_sigterm_and_a_dead_host_on_changing_meshes(work, unbroke
         assert job.processes[0].wait(120) != 0
     assert stopped < latest(work) < 60
 
-    work.train(run)
+    work.train(run | {"checkpoint.every": 0})
     assert_same_curve(work, whole)
     assert sum("prepass_seconds" in line for line in work.lines()) == 1  # the hosts' cache served
 

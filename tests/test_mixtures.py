@@ -263,6 +263,6 @@ def test_a_path_is_beside_the_mixture_if_it_exists_there(work):
     lines = [f"s{n}: {{<<: *first, path: '{path}'}}" for n, path in enumerate(paths)]
     file = work.path / "mixes/data_mix.yaml"
     file.write_text("\n".join(["first: &first {path: data, weight: 3}", *lines]))
-    _, *found = entries(Entry(str(file), *[""] * 6, False), "data.train").values()
+    _, *found = entries(Entry(str(file), *[""] * 7, False), "data.train").values()
     assert [x.path for x in found] == [*(str(file.parent / x) for x in paths[:3]), "data/gsm8k"]
     assert {x.weight for x in found} == {3}

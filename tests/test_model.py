@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 import zipfile
 
 import jax
@@ -159,6 +160,50 @@ def test_a_config_that_we_cannot_honour_is_refused(work, changes, message):
     edit_json(work.model("llama3") / "config.json", **changes)
     with pytest.raises(UserError, match=message):
         Pretrained(str(work.model("llama3")), "model.path").open_weights()
+
+
+def _pickled(folder):
+    (folder / "model.safetensors").unlink()
+    shutil.copytree(REFERENCE / "llama3_pickled", folder, dirs_exist_ok=True)
+
+
+def _renamed(old, new):
+    def edit(weights):
+        weights.update({key.replace(old, new): weights.pop(key) for key in list(weights)})
+
+    return lambda folder: edit_weights(folder, edit)
+
+
+def _named_by_the_config(folder):
+    shutil.copy(folder / "model.safetensors", folder / "final.safetensors")
+    edit_weights(folder, lambda weights: weights["model.norm.weight"].fill(0))
+    edit_json(folder / "config.json", transformers_weights="final.safetensors")
+
+
+def _with_leftovers(folder):
+    for name in ("pytorch_model.bin", "model.safetensors.index.json", "model-1.safetensors"):
+        (folder / name).write_text("of an earlier save")
+
+
+FOLDERS = {
+    "pickled shards": _pickled,
+    "no prefix": _renamed("model.", ""),
+    "the head of a tied pair": _renamed("model.embed_tokens", "lm_head"),
+    "named by the config": _named_by_the_config,
+    "leftovers": _with_leftovers,
+}
+
+
+@pytest.mark.parametrize("form", FOLDERS)
+def test_folders_as_people_have_them(work, form):
+    FOLDERS[form](folder := work.model("llama3", to="mon modèle [v2]"))
+    assert_matches_transformers(folder, "llama3")
+    assert_matches_transformers(round_trip(folder)[0], "llama3")
+
+
+def test_an_end_of_turn_of_several_tokens_is_exported_as_a_stop_string(work, tokenizer):
+    export.describe(work.path, Pretrained(str(work.model("llama3")), ""), tokenizer, ["<eot>"])
+    assert GenerationConfig.from_pretrained(work.path).stop_strings == ["<eot>"]
 
 
 def test_a_cut_off_weight_file_is_named(work):

@@ -12,7 +12,7 @@ from jaxllm.batch import Seats, Shape
 from jaxllm.data.corpus import Corpus, Item, make_chunk, write_corpus
 from jaxllm.data.loader import build_update
 from jaxllm.data.mixture import Mixture, Part
-from jaxllm.data.packing import MAX_SHAPES, choose_shapes
+from jaxllm.data.packing import MAX_SHAPES, choose_shapes, pack
 from jaxllm.data.rows import lay_out
 from tests.support import sequence
 
@@ -106,6 +106,33 @@ def test_large_updates_are_nearly_all_real_tokens(tmp_path, replicas):
     )  # the stem is half the text
 
 
+def test_an_update_ends_in_two_rows_only_where_that_pays(tmp_path):
+    corpus = corpus_of(tmp_path, [sequence([n] * 101) for n in range(80)])
+    shapes = [Shape(tokens, 0, 80, tokens) for tokens in (1000, 4000, 5400, 8000)]
+    for count, expected in ((45, [5400]), (60, [5400, 1000]), (70, [8000])):
+        deals = pack(list(map(corpus.example, range(count))), shapes, 1)
+        assert [deal.shape.tokens for deal in deals] == expected
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mixture_keeps_its_shares_and_passes_through_each_source_whole(tmp_path, seed):
+    rng, parts = np.random.default_rng(seed), []
+    for number in range(rng.integers(2, 6)):
+        (folder := tmp_path / str(number)).mkdir()
+        corpus = corpus_of(folder, [sequence([n, n]) for n in range(rng.integers(20, 60))])
+        parts.append(Part(corpus, str(number), float(rng.lognormal())))
+    mixture, size = Mixture(parts), int(rng.integers(1, 20))
+    order, drawn = mixture.training_order(size, seed, True), [[] for _ in parts]
+    for step in range(30):
+        for example in order[step]:
+            drawn[example.source] += example.sequences
+        expected = np.multiply(mixture.shares, size * (step + 1))
+        assert np.abs(list(map(len, drawn)) - expected).max() < 2
+        assert sum(map(len, drawn)) == size * (step + 1)
+    for part, own in zip(parts, drawn, strict=True):
+        assert all(len(set(x)) == len(x) for x in itertools.batched(own, len(part.corpus)))
+
+
 def numbers(examples):
     return [example.sequences[0] for example in examples]
 
@@ -138,7 +165,7 @@ def test_pairs_stay_side_by_side_and_are_drawn_anew_each_epoch(tmp_path, seed):
         tmp_path, [make_chunk([item() for _ in range(size)], Counter()) for size in (3, 9)]
     )
     corpus = Corpus(tmp_path)
-    order = training_order(corpus, 12, seed, True)
+    order = list(training_order(corpus, 12, seed, seed == 0)[:80])
     shapes = shapes_for(corpus, [order[0]], 2, 64)
     drawn = set()
     for epoch in range(80):

@@ -112,7 +112,9 @@ def check_on(work, recipe, name, changes=None, **mesh):
     check(work, name, chosen, devices=np.prod(list(mesh.values())))
 
 
-@pytest.mark.parametrize("recipe", RUNS)  # the models have 3, 3, 2 and 5 layers
+@pytest.mark.parametrize(  # the models have 3, 3, 5 and 2 layers
+    "recipe", ["sft", "distill", "layerskip", pytest.param("dpo", marks=pytest.mark.slow)]
+)
 def test_every_objective_takes_tensor_pipeline_and_context_at_once(work, recipe):
     rows = {"train.row_tokens": 512 if recipe == "dpo" else 256}
     check_on(work, recipe, RUNS[recipe], rows, tensor=2, pipeline=2, context=2)

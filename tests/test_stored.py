@@ -12,7 +12,7 @@ from tests.support import ROOT, column, logits
 STORED = ROOT / "tests/stored"
 
 
-@pytest.mark.parametrize("name", ["format1"])
+@pytest.mark.parametrize("name", ["format1", "format2"])
 def test_a_stored_run_exports_and_resumes(work, name):
     work.recipe = "sft"
     shutil.copytree(STORED / name, work.run_dir)

@@ -2,10 +2,10 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxllm import settings
+from jaxllm import settings, train
 from jaxllm.errors import UserError
 from jaxllm.storage import Folder
 from jaxllm.training import run_dir
@@ -71,15 +71,18 @@ def test_state_and_accumulators_are_float32_under_bfloat16(work):
     assert {x.dtype.name for x in jax.tree.leaves(programs.frozen) if x.ndim == 3} == {"bfloat16"}
 
 
-@pytest.mark.parametrize(("schedule", "at_40"), [("linear", 0.7), ("cosine", 0.775)])
-def test_the_rate_peaks_after_warm_up_and_ends_at_the_floor(work, schedule, at_40):
-    chosen = {"learning_rate": 1e-3, "schedule": schedule, "warmup": 10, "floor": 0.1}
-    run = {"train.steps": 100, "train.row_tokens": 256}
-    rates = column(
-        work.train({f"optimizer.{k}": v for k, v in chosen.items()} | run), "learning_rate"
-    )
-    assert len(rates) == 100
-    assert np.array(rates)[[0, 9, 39, 99]] == pytest.approx([1e-4, 1e-3, at_40 * 1e-3, 1e-4])
+def test_the_rate_peaks_after_warm_up_and_ends_at_the_floor(work):
+    work.recipe = "sft"
+    chosen = {"learning_rate": 1e-3, "schedule": "linear", "warmup": 10, "floor": 0.1}
+    run = {"train.steps": 100, "train.row_tokens": 256, "train.batch_size": 3}
+    lines = work.train({f"optimizer.{k}": v for k, v in chosen.items()} | run)
+    assert len(lines) == 100 and min(column(lines, "computed_tokens")) > 256
+    cosine = optimizer(**chosen | {"schedule": "cosine"})
+    for rates, at_40 in (
+        (column(lines, "learning_rate"), 0.7),
+        ([cosine.rate(step, 100) for step in range(1, 101)], 0.775),
+    ):
+        assert np.array(rates)[[0, 9, 39, 99]] == pytest.approx([1e-4, 1e-3, at_40 * 1e-3, 1e-4])
 
 
 def test_warm_up_may_start_above_zero_and_outlast_the_run():
@@ -259,22 +262,37 @@ def test_a_run_records_its_config_versions_and_a_trace(work):
     assert list((work.run_dir / "profile").rglob("*.xplane.pb"))
 
 
-def test_wandb_starts_only_when_named_and_keeps_its_id(work, monkeypatch):
-    started, logged, axes = [], [], []
-    run = SimpleNamespace(
-        define_metric=lambda *names, step_metric: axes.append(step_metric),
-        log=logged.append,
-        finish=lambda exit_code: None,
-    )
-    stand_in = SimpleNamespace(init=lambda **options: started.append(options) or run)
-    monkeypatch.setitem(sys.modules, "wandb", stand_in)
-    work.recipe = "sft"
-    work.train({"train.steps": 1})
-    assert not started
-    for steps in (2, 3):
-        lines = work.train({"train.steps": steps, "wandb.project": "p"})
-    assert started[0]["id"] == started[1]["id"]
-    assert (column(started, "resume"), axes) == (["allow"] * 2, ["step"] * 2)
-    assert [(x["step"], x["train/loss"]) for x in logged] == [
-        (x["step"], x["loss"]) for x in lines[1:]
-    ]
+def test_a_dry_run_goes_through_every_stage_and_leaves_the_run_as_it_was(work, capsys):
+    run = LONG | {"data.eval": work.data(ROWS[20:24]), "train.eval_every": 4}
+    whole = work.train(run)
+    before = {path: path.is_file() and path.read_bytes() for path in work.run_dir.rglob("*")}
+    seen, clear = [], Folder.clear
+
+    def noting(folder):
+        seen.append(work.lines(folder.local) if folder.local.exists() else None)
+        clear(folder)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Folder, "clear", noting)
+        patch.setattr(jax, "devices", lambda all_=jax.devices(): all_[:1])  # noqa: B008
+        train.main([*work.flags(run), "--dry_run"])
+    out, err = capsys.readouterr()
+    assert "passed. Largest logit difference: 0," in out and "the run's 9 updates" in out
+    assert "updates 1 to 1" in err and "updates 2 to 2" in err
+    assert [x["step"] for x in seen[-1] if "eval_loss" in x] == [0, 2]
+    assert [x["loss"] for x in seen[-1] if "loss" in x] == column(whole[:2], "loss")
+    assert before == {x: x.is_file() and x.read_bytes() for x in work.run_dir.rglob("*")}
+
+
+def test_any_run_resumes_from_any_update_with_the_same_curve(work, monkeypatch):
+    work.recipe, rng = "sft", random.Random(0)
+    work.data(ROWS[:5], "a.jsonl"), work.data(ROWS[5:18], "b.jsonl")
+    (work.path / "mix.yaml").write_text("a: {path: a.jsonl}\nb: {path: b.jsonl, weight: 2.5}")
+    run = LONG | {"data.train": work.path / "mix.yaml", "train.row_tokens": 256}
+    run |= {"lora.rank": 2, "lora.dropout": 0.3, "train.batch_size": 5}
+    whole = work.train(run | {"run_dir": work.path / "whole"})
+    for step in sorted(rng.sample(range(1, 9), 3)):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            crash_after(patch, step)
+            work.train(run | {"checkpoint.every": rng.randint(1, 3)})
+    assert column(work.train(run), "loss") == column(whole, "loss")

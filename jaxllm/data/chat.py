@@ -11,9 +11,9 @@ import os
 import re
 from typing import Any
 
-import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from jaxllm.data import limits
 from jaxllm.data.messages import Message, read_messages, read_tools, tools_as_text
 from jaxllm.data.tokens import Text, any_of
 from jaxllm.errors import UserError
@@ -62,7 +62,8 @@ class Chat:
         self._tokenizer, self._variables = tokenizer, tokenizer.special_tokens_map
         self._headers: dict[str, str] = {}  # the last generation prompt seen after each role
         answer = _marked({"role": "assistant", "content": "Hi"}, 1)
-        text, offsets = _split(self._render([_HELLO, answer], []))
+        with limits.rendering():
+            text, offsets = _split(self._render([_HELLO, answer], []))
         added = any_of(list(tokenizer.get_added_vocab()))
         found = re.match(rf"\s*({added}|<[^<>\s]+>)", text[offsets.get(1, len(text)) :])
         if not found:
@@ -82,8 +83,15 @@ class Chat:
                 add_generation_prompt=prompt,
                 **self._variables,
             )
-        except (jinja2.TemplateError, TypeError, ValueError, OverflowError) as error:
-            raise UserError(f"the chat template fails: {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # a template can raise whatever Python's operators do
+            raise UserError(f"the chat template fails: {str(error)[:300]}") from None
+        extra = len(rendered[0]) - limits.TEMPLATE_CHARS
+        if extra > 0 and extra > limits.TEMPLATE_GROWTH * len(repr((messages, tools))):
+            raise UserError(
+                f"the chat template makes {len(rendered[0]):,} characters of a far shorter text."
+            )
         return rendered[0]
 
     @functools.cached_property
@@ -104,6 +112,8 @@ class Chat:
     def _spelled(
         self, messages: list[Message], tools: Tools, notes: set[str]
     ) -> tuple[list[Message], Tools]:
+        if len(messages) > limits.MESSAGES:
+            raise UserError(f"a conversation has over {limits.MESSAGES:,} messages.")
         calls = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         spell_tools, spell_calls = tools and not self._knows[0], calls and not self._knows[1]
         if spell_tools or spell_calls:
@@ -111,20 +121,31 @@ class Chat:
             messages = tools_as_text(messages, tools if spell_tools else [], spell_calls)
         return messages, [] if spell_tools else tools
 
+    @limits.rendering()
     def prompt(self, messages: list[Message], tools: Tools) -> str:
         """Up to where the assistant starts to speak."""
         return self._render(*self._spelled(messages, tools, set()), prompt=True)
 
-    def _start(self, text: str, offset: int, history: list[Message], tools: Tools) -> int:
-        """Where the turn after `history` starts, given the offset of its last landmark."""
+    def _start(
+        self, text: str, offset: int, history: list[Message], tools: Tools, asked: set[str]
+    ) -> int:
+        """Where the turn after `history` starts, given the offset of its last landmark.
+
+        `asked` has the roles for which this conversation has rendered a generation prompt.
+        """
         role = history[-1]["role"]
-        if role not in self._headers or not text.startswith(self._headers[role], offset):
+        known = self._headers.get(role)
+        if known and role in asked:  # or each turn without the prompt's last tag would render all
+            known = re.sub(r"<think>\s*\Z", "", known)
+        if known is None or not text.startswith(known, offset):
             self._headers[role] = _LANDMARK.split(self._render(history, tools, prompt=True))[-1]
+            asked.add(role)
         header, found = self._headers[role], text[offset : offset + len(self._headers[role])]
         if found != header:  # the prompt may open a tag, such as <think>, that this turn lacks
             header = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([header, found]))  # noqa: RUF071
         return offset + len(header)
 
+    @limits.rendering()
     def render(
         self, context: list[Message], answer: list[Message], tools: Tools, notes: set[str]
     ) -> Text:
@@ -142,21 +163,23 @@ class Chat:
         text, offsets = _split(self._render(marked, tools))
         if text != self._render(messages, tools):
             raise UserError("cannot find the assistant's turns in the chat template's output.")
-        spans = []
+        spans, asked = [], set[str]()
         for number, message in enumerate(messages):
             said = (
                 message["content"],
                 message.get("reasoning_content", ""),
                 message.get("thinking", ""),
             )
-            if message["role"] != "tool" and any(_lost(part, text) for part in said):
+            near = text[offsets.get(number - 1, 0) : offsets.get(number + 1)]
+            lost = (_lost(part, near) and _lost(part, text) for part in said)
+            if message["role"] != "tool" and any(lost):
                 notes.add(f"with {message['role']} text that the template leaves out")
             if not _is_target(message):
                 continue
             if not {number - 1, number} <= offsets.keys():
                 notes.add("with an assistant turn that follows no prompt, and is no target")
                 continue
-            start = self._start(text, offsets[number - 1], marked[:number], tools)
+            start = self._start(text, offsets[number - 1], marked[:number], tools, asked)
             end = text.find(self.end_of_turn, offsets[number], offsets.get(number + 1))
             spans.append((start, offsets[number] if end < 0 else end + len(self.end_of_turn)))
         return Text(text, spans)
@@ -204,7 +227,22 @@ class Raw:
             start = len(text) or len(self._bos)
             part = message["content"]
             part = self._closed(part) if message["role"] == "assistant" else part
-            text = text + part if text else self._opened(part)
+            text += part if text else self._opened(part)
             if _is_target(message):
                 spans.append((start, len(text)))
         return Text(text, spans)
+
+
+class Joiners:
+    """Each is made when first needed: raw text needs no template, and a chat no EOS token."""
+
+    def __init__(self, tokenizer: Any, raw: bool) -> None:
+        self._tokenizer, self._is_raw = tokenizer, raw
+
+    @functools.cached_property
+    def raw(self) -> Raw:
+        return Raw(self._tokenizer)
+
+    @functools.cached_property
+    def chat(self) -> Chat | Raw:
+        return self.raw if self._is_raw else Chat(self._tokenizer)

@@ -1,7 +1,6 @@
 """From records to examples: rendering, tokenising, and the length limit."""
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxllm.batch import TokenSequence
-from jaxllm.data.chat import Chat, Raw
+from jaxllm.data import limits
+from jaxllm.data.chat import Joiners
 from jaxllm.data.corpus import Chunk, Item, make_chunk
-from jaxllm.data.formats import Patterns, read_record, row_filter
+from jaxllm.data.formats import Patterns, filter_parts, read_record, row_filter
 from jaxllm.data.readers import Record
 from jaxllm.data.rows import common_prefix
 from jaxllm.data.tokens import Text, Tokens
@@ -32,6 +32,12 @@ class Rules(NamedTuple):
     pairs: bool = False  # keep the bad answers, and insist on them
     join: bool = False  # a source of raw text is one stream, which is cut into windows
     part: str = ""  # of a pickle, each of whose records must stay one example
+    transform: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        """The fields that these settings name."""
+        return [*self.patterns.names, *filter(None, filter_parts(self.filter)[:1])]
 
 
 class _Rendered(NamedTuple):
@@ -43,7 +49,7 @@ class _Rendered(NamedTuple):
 
 def starts_with_text(records: Iterable[Record], rules: Rules) -> bool:
     """Whether the first record that passes the filter is raw text."""
-    passing = (row_filter(rules.filter)(record.fields, set()) for record in records)
+    passing = (row_filter(rules.filter)(record.fields, set()) for record in records if record.kept)
     with contextlib.suppress(UserError, StopIteration):  # the encoder reports these, with a place
         return isinstance(read_record(next(filter(None, passing)), rules.patterns, rules.raw), str)
     return False
@@ -52,21 +58,15 @@ def starts_with_text(records: Iterable[Record], rules: Rules) -> bool:
 class Encoder:
     def __init__(self, tokenizer: Any, rules: Rules) -> None:
         self.tokenizer, self.rules = tokenizer, rules
-        self._tokens = Tokens(tokenizer)
+        self._tokens, self._join = Tokens(tokenizer), Joiners(tokenizer, rules.raw)
         self._filter = row_filter(rules.filter)
         self._patterns = Patterns(*map(self._tokens.protect, rules.patterns))
-
-    @functools.cached_property
-    def _raw(self) -> Raw:
-        return Raw(self.tokenizer)
-
-    @functools.cached_property
-    def _chat(self) -> Chat | Raw:
-        return self._raw if self.rules.raw else Chat(self.tokenizer)
 
     def _render(self, record: Record) -> _Rendered | str:
         """Returns the texts, or the reason for dropping the record."""
         notes: set[str] = set()
+        if not record.kept:
+            return "data.transform"
         if (fields := self._filter(record.fields, notes)) is None:
             return "data.filter"
         found = read_record(fields, self._patterns, self.rules.raw)
@@ -77,7 +77,7 @@ class Encoder:
             )
         if isinstance(found, str):
             text = self._tokens.escape(found) if self._patterns.response else found
-            document = self._raw.document(text, record.opens, record.closes)
+            document = self._join.raw.document(text, record.opens, record.closes)
             return _Rendered(_TEXT, [document], [], notes) if found.strip() else "no text"
 
         bad = (found.bad or []) if self.rules.pairs else []
@@ -90,7 +90,14 @@ class Encoder:
         context, tools, answers = self._tokens.escape(
             [found.context, found.tools, found.good + bad]
         )
-        texts = [self._chat.render(context, answer, tools, notes) for answer in answers]
+        texts, room = [], 2 * limits.RECORD_CHARS
+        for answer in answers:
+            texts.append(self._join.chat.render(context, answer, tools, notes))
+            if (room := room - len(texts[-1].text)) < 0:
+                raise UserError(
+                    f"the answers, each with the prompt, have over {2 * limits.RECORD_CHARS:,} "
+                    "characters."
+                )
         return _Rendered(found.shape, texts[: len(found.good)], texts[len(found.good) :], notes)
 
     def _windows(self, document: TokenSequence, notes: set[str]) -> list[Item]:
@@ -179,7 +186,7 @@ class Encoder:
         items, stops = [], set()
         for shape, good, bad, notes in rendered:
             sequences = [next(encoded) for _ in good + bad]
-            stops.add((self._raw if shape == _TEXT else self._chat).end_of_turn)
+            stops.add((self._join.raw if shape == _TEXT else self._join.chat).end_of_turn)
             if shape == _TEXT:
                 items += self._windows(sequences[0], notes)
             elif isinstance(item := self._item(sequences, len(good), notes), str):

@@ -1,5 +1,7 @@
 """From a record of any known shape to a context and its good and bad answers."""
 
+import difflib
+import itertools
 import json
 import re
 import string
@@ -17,6 +19,10 @@ _PROMPTS = ("prompt", "instruction", "context", "question", "input")  # in the o
 _RESPONSES = ("completion", "response", "output", "answer")
 _PREFERENCES = (("chosen", "rejected"), ("pos", "neg"))
 _TEXTS = ("text", "content")
+NAMES = (
+    *(*_CONVERSATIONS, *_PROMPTS, *_RESPONSES, *itertools.chain(*_PREFERENCES), *_TEXTS),
+    *("system", "system_prompt", "history", "tools", "functions", "label"),
+)
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -26,6 +32,10 @@ class Patterns(NamedTuple):
     prompt: str = ""
     response: str = ""
     rejected: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return re.findall(r"(?<!\{)(?:\{\{)*\{([^{}.\[:!]+)", " ".join(self))
 
 
 class Dialogue(NamedTuple):
@@ -154,9 +164,9 @@ def _preference(
     return context, [answer[shared:] if answer in whole else answer for answer in answers]
 
 
-def _system(fields: Fields, turns: Turns) -> Turns:
+def _system(fields: Fields, turns: Turns, default: str = "") -> Turns:
     """The turn that a field puts before these."""
-    system = fields.get("system") or fields.get("system_prompt")
+    system = fields.get("system") or fields.get("system_prompt") or default
     lacking = system and turns and turns[0]["role"] != "system"
     return _turns(system, "system", "system") if lacking else []
 
@@ -200,6 +210,8 @@ def read_record(record: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
         shape, good = response, [_turns(fields[response], response, "assistant")]
     elif source in _CONVERSATIONS:
         shape, good, context = "", [context], []
+    elif text == "content" and is_messages(fields):
+        raise UserError("this is one message. A record holds a list of them, in `messages`.")
     elif text and not patterns.prompt:
         return text_of(fields[text], f"the field {text!r}")
     elif null := _first((*_RESPONSES, *_PROMPTS, *_CONVERSATIONS, *_TEXTS), record.keys() - fields):
@@ -222,15 +234,25 @@ def read_record(record: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
     return Dialogue(" + ".join(filter(None, [source, shape])), context, good, bad, _tools(fields))
 
 
-def read_prompt(record: Fields) -> tuple[Turns, list[dict[str, Any]]]:
-    """The turns before a record's last answer, which it need not have, and its tools."""
+def read_prompt(record: Fields, system: str = "") -> tuple[Turns, list[dict[str, Any]]] | str:
+    """The turns before a record's last answer, which it need not have, and its tools; or raw text.
+
+    `system` is for a record that has no such turn.
+    """
     fields = {name: x for name, x in record.items() if x == x and x is not None}
     _, turns = _context(fields, "")
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
+    if not turns and (text := _first(_TEXTS, fields)):
+        return text_of(fields[text], f"the field {text!r}")
     if not turns:
         raise UserError(f"no `prompt` or `messages` among the fields {', '.join(fields)}.")
-    return _system(fields, turns) + turns, _tools(fields)
+    return _system(fields, turns, system) + turns, _tools(fields)
+
+
+def filter_parts(rule: str) -> list[str]:
+    """The field, the operator and the value."""
+    return [part.strip() for part in [*re.split("(==|!=)", rule, maxsplit=1), "", ""][:3]]
 
 
 def row_filter(rule: str) -> Callable[[Fields, set[str]], Fields | None]:
@@ -240,15 +262,15 @@ def row_filter(rule: str) -> Callable[[Fields, set[str]], Fields | None]:
     """
     if not rule:
         return lambda fields, notes: fields
-    name, operator, value = (
-        part.strip() for part in [*re.split("(==|!=)", rule, maxsplit=1), "", ""][:3]
-    )
+    name, operator, value = filter_parts(rule)
     if not (name and operator):
         raise UserError(f"data.filter is {rule!r}; write 'field == value' or 'field != value'.")
     value = value.strip("'\"")
 
     def apply(fields: Fields, notes: set[str]) -> Fields | None:
         if name not in fields:
+            if near := difflib.get_close_matches(name, fields, 1, 0.75):
+                raise UserError(f"data.filter names {name!r}, but the field is {near[0]!r}.")
             notes.add(f"kept, since they lack data.filter's field {name!r}")
             return fields
         found = fields[name]

@@ -38,7 +38,7 @@ def example(corpus: Corpus | Windows, number: int, seed: int, tokenizer: Any) ->
                 tokenizer.decode(run, clean_up_tokenization_spaces=False) if tokenizer else str(run)
             )
             text = printable(text)
-            shown.append(f"⟦{text}⟧", "green") if is_target[start] else shown.append(text)
+            shown.append(*((f"⟦{text}⟧", "green") if is_target[start] else (text,)))
         shown.append("\n\n")
     return shown[:-1]
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from jaxllm.data import limits
 from jaxllm.errors import UserError
 
 type Message = dict[str, Any]
@@ -27,10 +28,12 @@ _THOUGHTS = ("reasoning_content", "thinking")
 
 def parsed(value: Any, what: str) -> Any:
     """Tables and some APIs store structure as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise UserError(f"{what} is not valid JSON.") from None
+    if isinstance(value, str):
+        try:
+            limits.measured(value := json.loads(value))
+        except (ValueError, RecursionError):
+            raise UserError(f"{what} is not valid JSON.") from None
+    return value
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
@@ -75,6 +78,8 @@ def read_messages(value: Any, what: str) -> list[Message]:
     unanswered: list[str] = []
     calls_made = 0
     for turn in _objects(value, what):
+        if not is_messages(turn):
+            raise UserError(f"a message has no `role` or `from`, but {', '.join(turn)}.")
         speaker = str(turn.get("role") or turn.get("from")).lower()
         if speaker not in _ROLES:
             raise UserError(

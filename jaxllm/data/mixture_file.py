@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     response: str
     rejected: str
     filter: str
+    transform: str
     template: str
     join: bool
     weight: float = 1.0
@@ -49,6 +50,11 @@ def _pairs(node: Any, what: str) -> dict[str, Any]:
     if twice := next((key for key in keys if keys.count(key) > 1), None):
         raise UserError(f"{what} has {twice} twice.")
     own = {key: value for key, (_, value) in zip(keys, node.value, strict=True)}
+    if (
+        "<<" in own
+        and own["<<"].start_mark.index <= node.start_mark.index < own["<<"].end_mark.index
+    ):
+        raise UserError(f"{what} merges a mapping that it lies in.")
     return (_pairs(own.pop("<<"), what) if "<<" in own else {}) | own
 
 
@@ -90,7 +96,7 @@ def entries(default: Entry, setting: str) -> dict[str, Entry]:
         return {"": default}
     try:
         root = yaml.compose(file.read_bytes(), yaml.SafeLoader)
-    except (yaml.YAMLError, OSError) as error:
+    except (yaml.YAMLError, OSError, RecursionError) as error:
         raise UserError(f"{setting}: cannot read the mixture {file}: {error}") from None
     sources = _pairs(root, f"{setting}: {file}")
     if odd := next((name for name in sources if not re.fullmatch(r"[\w.-]+", name)), None):

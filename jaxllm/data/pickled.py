@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm import torch_files
+from jaxllm.data import limits
 from jaxllm.data.readers import Record
-from jaxllm.data.sources import SUFFIXES, Source, kind_of
+from jaxllm.data.sources import SPREADSHEETS, SUFFIXES, Source, kind_of
 from jaxllm.errors import UserError
 
 PARTS = ("pairs", "text")
@@ -14,7 +15,7 @@ PARTS = ("pairs", "text")
 
 def is_pickle(path: Path) -> bool:
     """Goes by the first bytes, since that recipe's files have no suffix to speak of."""
-    if not path.is_file() or kind_of(path.name) in SUFFIXES or path.suffix == ".zip":
+    if not path.is_file() or kind_of(path.name) in SUFFIXES + SPREADSHEETS or path.suffix == ".zip":
         return False
     with path.open("rb") as file:
         return file.read(4).startswith((b"\x80", b"PK\x03\x04"))
@@ -42,4 +43,6 @@ def read_records(source: Source, part: str) -> Iterator[Record]:
             fields = _pair(item) if part == "pairs" else {"text": _text(item)}
         except (LookupError, TypeError) as error:
             raise UserError(f"{place}: a field is missing, or is no sentence: {error!r}") from None
-        yield Record(fields, place, sum(map(len, fields.values())), closes=False)
+        with Record(fields, place).blamed():
+            size = limits.measured(fields)
+        yield Record(fields, place, size, closes=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm import progress
-from jaxllm.data import pickled, readers, sources, token_files, windows
+from jaxllm.data import pickled, readers, sources, token_files, transforms, windows
 from jaxllm.data.corpus import Chunk, Corpus, write_corpus
 from jaxllm.data.encoder import Encoder, Rules, starts_with_text
 from jaxllm.data.sources import Source
@@ -33,9 +33,11 @@ def _counted[T: (Chunk, Documents)](chunks: Iterable[T], what: str) -> Iterator[
 
 def _records(files: Sequence[Source], rules: Rules) -> Iterator[readers.Record]:
     for file in files:
-        yield from (
-            pickled.read_records(file, rules.part) if rules.part else readers.read_records(file)
-        )
+        if rules.part:
+            records = pickled.read_records(file, rules.part)
+        else:
+            records = readers.read_records(file, rules.names)
+        yield from transforms.transformed(records, rules.transform) if rules.transform else records
 
 
 def _groups(files: Sequence[Source]) -> list[list[Source]]:
@@ -61,9 +63,14 @@ class Preparer:
         definition = tokenizer.backend_tokenizer.to_str()
         return digest_of([definition, tokenizer.special_tokens_map, tokenizer.chat_template])
 
-    def _folder(self, files: Sequence[Source], *made_with: Any) -> Path:
+    def _folder(self, files: Sequence[Source], rules: Rules, *made_with: Any) -> Path:
         contents = [(file.kind, file_digest(file.path, self._cache_dir)) for file in files]
-        return self._cache_dir / "tokens" / digest_of([contents, made_with, self._code])
+        results = ""
+        # A transform may depend on anything at all, so it counts by what it gives.
+        for record in _records(files, rules) if rules.transform else ():
+            results = digest_of([results, record.fields])
+        key = digest_of([contents, results, rules, made_with, self._code])
+        return self._cache_dir / "tokens" / key
 
     def _build(self, folder: Path, write: Callable[[], None], wait: bool = True) -> None:
         """Unless the cache has it, or (without `wait`) another process is at it."""
@@ -103,7 +110,7 @@ class Preparer:
 
         for number, group in enumerate(groups):
             any_length = rules._replace(max_length=0)
-            folders.append(self._folder(group, "stream", any_length, self._tokenizer_digest))
+            folders.append(self._folder(group, any_length, "stream", self._tokenizer_digest))
             build(number, wait=False)
         for number in range(len(groups)):
             build(number, wait=True)
@@ -112,10 +119,11 @@ class Preparer:
     def _open(self, files: list[Source], masks: list[Source], rules: Rules, what: str) -> Any:
         tokenised = [file.kind in token_files.SUFFIXES for file in files]
         if any(tokenised):
-            if not all(tokenised) or rules.pairs or len(masks) not in (0, len(files)):
+            others = rules.pairs or rules.transform or not all(tokenised)
+            if others or len(masks) not in (0, len(files)):
                 raise UserError(
-                    f"{what}: token files hold no pairs, mix with no other files, and need a mask "
-                    "each or none."
+                    f"{what}: token files hold no pairs, take no transform, mix with no other "
+                    "files, and need a mask each or none."
                 )
             chunks = itertools.chain.from_iterable(
                 token_files.read_chunks(file, mask, rules.max_length, self._vocabulary)

@@ -1,32 +1,35 @@
 """From a file to records, each with the place that it came from. Memory stays bounded."""
 
 import contextlib
-import csv
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any, NamedTuple
 
 from fsspec.core import OpenFile, get_compression
 from fsspec.implementations.local import LocalFileSystem
 
-from jaxllm.data.messages import is_messages
-from jaxllm.data.sources import Source
+from jaxllm.data import limits, tables
+from jaxllm.data.formats import NAMES, Fields
+from jaxllm.data.sources import SPREADSHEETS, Source
 from jaxllm.errors import UserError
 
-MAX_RECORD_CHARS = 2**24
 _BLOCK = 2**20
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a byte order mark inside
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
+
+type Rows = Iterator[tuple[Fields, str]]  # each with its place
 
 
 class Record(NamedTuple):
-    fields: dict[str, Any]
+    fields: Fields
     place: str  # file and line
-    size: int  # roughly, in characters
+    size: int = 0  # roughly, in characters
     # False where a long text file was cut into several records.
     opens: bool = True
     closes: bool = True
+    kept: bool = True  # by data.transform
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -41,15 +44,18 @@ class Record(NamedTuple):
             raise UserError(f"{self.place}: nested too deeply.") from None
 
 
-def _json(file: IO[str], name: str) -> Iterator[Record]:
+def _json(file: IO[str], name: str) -> Rows:
     """Streams JSON lines, or the elements of one array."""
     decode = json.JSONDecoder().raw_decode
     text, at, line = "", 0, 1
 
+    def check(size: int) -> None:
+        if size > limits.RECORD_CHARS:
+            raise UserError(f"{name}:{line}: {limits.TOO_LONG}")
+
     def read_more() -> bool:
         nonlocal text, at
-        if len(text) - at > MAX_RECORD_CHARS:
-            raise UserError(f"{name}:{line}: a record is over {MAX_RECORD_CHARS:,} characters.")
+        check(len(text) - at)
         more = file.read(max(_BLOCK, len(text) - at))
         text, at = text[at:] + more, 0
         return bool(more)
@@ -82,48 +88,14 @@ def _json(file: IO[str], name: str) -> Iterator[Record]:
             raise UserError(f"{name}:{line}: nested too deeply, or a huge number.") from None
         if not isinstance(value, dict):
             raise UserError(f"{name}:{line}: expected an object with named fields.")
-        yield Record(value, f"{name}:{line}", end - at)
+        check(end - at)
+        yield value, f"{name}:{line}"
         move_to(end)
         if array and not skip(","):
             break
     if (array and not skip("]")) or peek():
         problem = f"unexpected {peek()!r}" if peek() else "the array is not closed"
         raise UserError(f"{name}:{line}: not valid JSON: {problem}.")
-
-
-def _cell(column: str, text: str) -> Any:
-    """A cell is text, unless it spells a list of messages, or a list where one is expected."""
-    if text.startswith("["):
-        with contextlib.suppress(ValueError):
-            value = json.loads(text)
-            if column in ("pos", "neg", "history") or is_messages(value):
-                return value
-    return text
-
-
-def _table(file: IO[str], name: str, delimiter: str) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    rows = csv.reader(file, delimiter=delimiter, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for row in rows:
-            place, line = f"{name}:{line}", rows.line_num + 1
-            if not any(row):
-                continue
-            if not header:
-                header = [cell.strip() for cell in row]
-                if len(set(filter(None, header))) < len(list(filter(None, header))):
-                    raise UserError(f"{place}: two columns have the same name.")
-            elif len(row) != len(header):
-                raise UserError(f"{place}: {len(row)} cells, but the header has {len(header)}.")
-            else:
-                fields = {key: _cell(key, text) for key, text in zip(header, row, strict=True)}
-                yield Record(fields, place, sum(map(len, row)))
-    except csv.Error as error:
-        raise UserError(
-            f"{name}:{line}: {error}. A cell that starts with a quote must be quoted whole."
-        ) from None
 
 
 def _text(file: IO[str], name: str) -> Iterator[Record]:
@@ -143,39 +115,74 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _parquet(source: Source) -> Iterator[Record]:
-    from pyarrow import parquet
+def _batches(source: Source) -> Iterator[Any]:
+    from pyarrow import ipc, memory_map, parquet
 
-    number = 0
+    if source.kind == ".arrow":  # as `datasets` saves it
+        with memory_map(str(source.path)) as mapped:
+            yield from ipc.open_stream(mapped)
+        return
     with parquet.ParquetFile(source.path, buffer_size=_BLOCK, pre_buffer=False) as file:
-        for batch in file.iter_batches(batch_size=256):
-            for fields in map(_without_nulls, batch.to_pylist()):
-                number += 1
-                yield Record(fields, f"{source.name}, row {number}", batch.nbytes // len(batch))
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            each = group.total_byte_size // max(group.num_rows, 1)
+            if each > 4 * limits.RECORD_CHARS:
+                raise UserError(f"{source.name}: {limits.TOO_LONG}")
+            yield from file.iter_batches(min(256, 1 + limits.RECORD_CHARS // (each + 1)), [number])
 
 
-_READERS: dict[str, Callable[[IO[str], str], Iterator[Record]]] = {
-    ".csv": functools.partial(_table, delimiter=","),
-    ".tsv": functools.partial(_table, delimiter="\t"),
-    ".txt": _text,
-}
+def _columnar(source: Source) -> Rows:
+    rows = (row for batch in _batches(source) for row in batch.to_pylist())
+    for number, fields in enumerate(rows, 1):
+        yield _without_nulls(fields), f"{source.name}, row {number}"
 
 
-def read_records(source: Source) -> Iterator[Record]:
-    """Goes by the suffix, and takes any that it does not know for JSON."""
-    path = str(source.path)
-    opened = functools.partial(
-        OpenFile, LocalFileSystem(), path, compression=get_compression(path, "infer")
+def _records(rows: Rows, names: dict[str, str]) -> Iterator[Record]:
+    """`names` has the spelling that we look for, by its lower case."""
+
+    @functools.lru_cache(64)
+    def respelled(keys: tuple[str, ...]) -> list[str]:
+        wanted = (names.get(key.strip().lower(), key) for key in keys)
+        spelled = [old if new in keys else new for old, new in zip(keys, wanted, strict=True)]
+        if len(set(spelled)) < len(keys):
+            raise UserError(f"two of the fields {', '.join(keys)} differ only in letter case.")
+        return spelled
+
+    for fields, place in rows:
+        with Record(fields, place).blamed():
+            size, keys = limits.measured(fields), respelled(tuple(fields))
+        yield Record(dict(zip(keys, fields.values(), strict=True)), place, size)
+
+
+def read_records(source: Source, names: Collection[str] = ()) -> Iterator[Record]:
+    """Goes by the suffix, and takes any that it does not know for JSON.
+
+    The usual fields, and those in `names`, are found in any letter case.
+    """
+    path, kind = str(source.path), source.kind
+    known = {name.lower(): name for name in (*NAMES, *names)}
+    opened: Callable[..., Any] = functools.partial(
+        OpenFile, LocalFileSystem(), path, "rt", get_compression(path, "infer")
     )
+    if kind in SPREADSHEETS:
+        raise UserError(f"{source.name} is a spreadsheet. Save it as CSV, in UTF-8.")
     try:
-        if source.kind == ".parquet":
-            yield from _parquet(source)
+        if kind in (".parquet", ".arrow"):
+            yield from _records(_columnar(source), known)
             return
-        with opened("rt", encoding="utf-8-sig") as file:
-            yield from _READERS.get(source.kind, _json)(file, source.name)
+        with opened(encoding="utf-8-sig") as file:
+            if kind == ".txt":
+                yield from _text(file, source.name)
+            elif kind in _DELIMITERS:
+                yield from _records(tables.read(file, source.name, known, _DELIMITERS[kind]), known)
+            else:
+                yield from _records(_json(file, source.name), known)
     except UnicodeDecodeError:
-        with opened("rt", encoding="utf-8", errors="replace") as file:
-            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
+        with opened(encoding="utf-8", errors="surrogateescape") as file:
+            blocks, line = iter(lambda: file.read(_BLOCK), ""), 1
+            while not (wrong := re.search("[\udc80-\udcff]", block := next(blocks))):
+                line += block.count("\n")
+        line += block.count("\n", 0, wrong.start())
         raise UserError(f"{source.name}:{line}: not UTF-8 text; save the file as UTF-8.") from None
     except UserError:
         raise

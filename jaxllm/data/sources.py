@@ -15,8 +15,14 @@ from jaxllm.files import digest_of, new_folder
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".npy", ".bin")
-_NOT_DATA = re.compile(r"(^|/)([._]|(readme|license)\.|(dataset_\w+|state)\.json$)", re.I)
+SUFFIXES = (
+    *(".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt"),
+    *(".npy", ".bin"),
+)
+SPREADSHEETS = (".xlsx", ".xls", ".ods")
+_NOT_DATA = re.compile(
+    r"(^|/)([._~]|(readme|license)\.|(dataset_\w+|state)\.json$|cache-\w+\.arrow$)", re.I
+)
 _SPLITS = {
     "data.train": ("train",),
     "data.eval": ("validation", "valid", "val", "dev", "eval", "test"),

@@ -10,7 +10,7 @@ from jaxllm.data.readers import Record, read_records
 from jaxllm.errors import Unavailable, UserError
 from jaxllm.evaluation import tasks
 from jaxllm.evaluation.prompts import Prompter
-from jaxllm.evaluation.questions import LISTS, OWN, QUIZZES, columns
+from jaxllm.evaluation.questions import FIELDS, LISTS, OWN, QUIZZES, columns
 from jaxllm.evaluation.tasks import Task
 from jaxllm.files import digest_of, file_digest
 
@@ -95,7 +95,7 @@ class Wanted(NamedTuple):
         if name == "humaneval":
             self._require_consent(name)
         files = self._files(name, address, cache)
-        records = itertools.chain.from_iterable(map(read_records, files))
+        records = (record for file in files for record in read_records(file, FIELDS))
         origin = digest_of([file_digest(file.path, cache) for file in files])
         return self._read(name, address, records, prompter)._replace(origin=origin)
 

@@ -39,10 +39,8 @@ def colour(number: int) -> str:
 
 def chart(curves: Sequence[Curve], axis: str = "update") -> str:
     """An address that holds the whole image."""
-    with (
-        mpl.rc_context(_STYLE),
-        warnings.catch_warnings(action="ignore"),
-    ):  # of bins without a number
+    # NumPy warns of bins without a number.
+    with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(4, 2.5))
         figure.subplots_adjust(0.16, 0.18, 0.96, 0.93)
         axes = figure.add_subplot(xlabel=axis)

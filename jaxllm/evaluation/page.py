@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from jaxllm.errors import without_secrets
 from jaxllm.evaluation.charts import Curve, chart, colour
 
 type Line = dict[str, Any]
 type Table = dict[str, list[str]]  # a cell for each run, by the row's heading
 
 SIGNATURE = "<!doctype html><!-- jaxllm report -->"
-_SPEED = ("tokens_per_second", "mfu", "step_seconds", "padding")
+_SPEED = ("tokens_per_second", "mfu", "step_seconds", "data_seconds", "padding", "memory_bytes")
 _UNCHARTED = re.compile(
     r"step|best_(basis|step)|skipped|tokens|targets|computed_tokens|prepass_seconds|eval_(seconds|failures)"
     r"|(eval_)?loss_exit_\d+|eval_.*_(stderr|accuracy_sum|accuracy_char|cut_off)"
 )
-_SECRET = re.compile(r"(://)(?:[^/\s]*@)?([^\s?]*)(?:\?\S*)?")  # an address's login and its query
 _MOST_ANSWERS = 12  # to one prompt from one run, spread over its evaluations
 
 
@@ -116,7 +116,7 @@ def _later_scores(run: Run) -> dict[str, str]:
     cells: dict[str, dict[str, str]] = {}
     for line in run.scores:
         chosen = "".join(f", {key}={value}" for key, value in line["settings"].items())
-        task = _SECRET.sub(r"\1\2", line["task"])
+        task = without_secrets(line["task"])
         row = cells.setdefault(f"{task} ({line['metric']} on {line['count']:,}{chosen})", {})
         row[line["model"]] = f"{_figure(line['score'], line['stderr'])} for {line['model']}"
     return {name: "\n".join(row.values()) for name, row in cells.items()}
@@ -126,7 +126,7 @@ def _settings(run: Run) -> dict[str, str]:
     contents = {key: x[:12] for key, x in run.record["identity"].items() if key.startswith("the ")}
     versions = {f"{name} version": x for name, x in run.record["versions"].items()}
     return {
-        key: _SECRET.sub(r"\1\2", x) if isinstance(x, str) and x else json.dumps(x)
+        key: without_secrets(x) if isinstance(x, str) and x else json.dumps(x)
         for key, x in (run.settings | contents | versions).items()
     }
 

@@ -1,13 +1,12 @@
 """From text to a prompt's ids, and from an answer's ids back to text."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxllm.data.chat import Chat, Raw
+from jaxllm.data.chat import Joiners
 from jaxllm.data.formats import Fields, read_prompt
 from jaxllm.data.readers import Record, read_records
 from jaxllm.data.sources import Source
@@ -16,7 +15,6 @@ from jaxllm.errors import UserError
 from jaxllm.evaluation.generation import Answer, Decoding, Ids
 from jaxllm.model.pretrained import Pretrained
 
-_ASKING = ("prompt", "instruction", "question", "messages", "conversations")
 _TAIL = 16  # tokens that decide how the next one is spelled
 
 
@@ -38,15 +36,8 @@ class Prompter:
     def __init__(self, model: Pretrained, tokenizer: Any, raw: bool) -> None:
         self.tokenizer, self.raw = tokenizer, raw or not tokenizer.chat_template
         self._tokens, self._vocabulary = Tokens(tokenizer), model.arch.vocabulary
+        self._join = Joiners(tokenizer, self.raw)
         self._stops, self._context = model.stops, model.context
-
-    @functools.cached_property
-    def _raw(self) -> Raw:
-        return Raw(self.tokenizer)
-
-    @functools.cached_property
-    def _chat(self) -> Chat | Raw:
-        return self._raw if self.raw else Chat(self.tokenizer)
 
     def _encode(self, texts: Sequence[str]) -> list[Ids]:
         "".join(texts).encode()  # the tokenizer has no clear error for half of a surrogate pair
@@ -74,31 +65,28 @@ class Prompter:
             )
         return ids
 
-    def chat(self, fields: Fields) -> Ids:
-        return self._prompt(self._chat.prompt(*self._tokens.escape(list(read_prompt(fields)))))
+    def chat(self, fields: Fields, system: str = "") -> Ids:
+        if isinstance(found := read_prompt(fields, system), str):
+            return self.document(found)
+        return self._prompt(self._join.chat.prompt(*self._tokens.escape(list(found))))
 
     def read(
         self, files: Sequence[Source], limit: int, typed: Sequence[str] = (), system: str = ""
     ) -> list[Ids]:
         """The first of the `typed` prompts and of those in the files."""
-        given, prompts = (Record({"prompt": text}, "--prompt", 0) for text in typed), []
+        given, prompts = (Record({"prompt": text}, "--prompt") for text in typed), []
         for record in itertools.islice(
             itertools.chain(given, *map(_records, files)), limit or None
         ):
             with record.blamed():
-                fields = record.fields
-                if isinstance(text := fields.get("text"), str) and not fields.keys() & _ASKING:
-                    prompts.append(self.document(text))
-                else:
-                    own = fields.get("system") or fields.get("system_prompt")
-                    prompts.append(self.chat(fields | {"system": own or system or None}))
+                prompts.append(self.chat(record.fields, system))
         if not prompts:
             raise UserError(f"{files[0].name} holds no prompt.")
         return prompts
 
     def document(self, text: str) -> Ids:
         """The start of a text, after BOS if the tokenizer adds one."""
-        return self._prompt(self._raw.document(self._tokens.escape(text), True, False).text)
+        return self._prompt(self._join.raw.document(self._tokens.escape(text), True, False).text)
 
     def spelled(self, ids: Sequence[int] | Ids) -> str:
         return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
@@ -106,7 +94,7 @@ class Prompter:
     def decoding(self, max_new_tokens: int, endings: Sequence[str] = ()) -> Decoding:
         """An answer ends with a stop token, or with the end of a turn or one of the `endings`."""
         vocabulary = self.tokenizer.get_vocab()
-        closers = {self._chat.end_of_turn, self._raw.end_of_turn}
+        closers = {self._join.chat.end_of_turn, self._join.raw.end_of_turn}
         stops = {*self._stops, *(vocabulary[text] for text in closers if text in vocabulary)}
         endings = *endings, *(text for text in closers if text not in vocabulary)
 

@@ -11,6 +11,7 @@ from jaxllm.data.messages import parsed, text_of
 from jaxllm.errors import UserError
 
 LISTS = ("choices", "options", "endings")  # of the options, in a user's own task
+FIELDS = (*LISTS, "query", "gold", "answerKey", "test", "entry_point")  # beside training's
 
 
 class Question(NamedTuple):

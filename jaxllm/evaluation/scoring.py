@@ -29,8 +29,7 @@ _TOGETHER = 1024  # groups that are indexed and packed at once
 
 
 def log_probs(site: Site, model: Decoder, row: Row) -> Float[Array, " N"]:
-    route = Route(None, (jnp.arange(site.layers) < site.layers - 1).astype(int), 1)
-    states = model.states(row, site.how, route)[0, row.targets.sources]
+    states = model.states(row, site.how, Route.after(site.layers))[0, row.targets.sources]
     return model.head(states, row.targets.used, site.how).map(Logits.log_prob, row.targets.tokens)
 
 

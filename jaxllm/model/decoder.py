@@ -64,6 +64,11 @@ class Route(NamedTuple):
     slots: Int[Array, " layers"]
     exits: int  # the number of slots
 
+    @staticmethod
+    def after(layers: int) -> "Route":
+        """One exit, and nothing skipped."""
+        return Route(None, (jnp.arange(layers) < layers - 1).astype(int), 1)
+
 
 def _keep(how: Execution) -> Callable[..., Any]:
     names = RECOMPUTE[how.recompute] + ("input",) * how.offload
@@ -100,11 +105,8 @@ class Layer(nnx.Module):
         def norm(name: str, size: int = arch.width) -> Norm:
             return Norm(make, arch, f"model.layers.*.{name}", arch.layer_axis, ("vector", size))
 
-        self.heads, self.head_size, self.clip = (
-            (arch.heads, arch.kv_heads),
-            arch.head_size,
-            arch.clip,
-        )
+        self.heads, self.head_size = (arch.heads, arch.kv_heads), arch.head_size
+        self.clip = arch.clip
         self.attention_norm = norm("input_layernorm")
         self.q = linear("self_attn.q_proj")
         self.k = linear("self_attn.k_proj")
@@ -212,7 +214,7 @@ class Decoder(nnx.Module):
         if row.turn and lora and lora.dropout:
             # A token's dropout follows its id and position, so sequences can still share a prefix.
             keys = collectives.own(noise.fold(*row.turn, row.tokens, row.forest.positions), CONTEXT)
-        skipped, slots, exits = route or (None, (jnp.arange(layers) < layers - 1).astype(int), 1)
+        skipped, slots, exits = route or Route.after(layers)
         skipped = None if skipped is None else collectives.own(skipped, SEQUENCE)
         fp8 = how.fp8 and row.turn is not None
         recomputed = functools.partial(jax.checkpoint, policy=_keep(how), prevent_cse=False)

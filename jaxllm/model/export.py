@@ -67,7 +67,8 @@ def _config(source: Pretrained) -> dict[str, Any]:
     """The source's config, with each setting that was renamed in both its spellings."""
     rope = {k: v for k, v in resolve(source.config).rope_parameters.items() if k != "type"}
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    return {key: x for key, x in source.config.items() if key != "quantization_config"} | {
+    stale = "quantization_config", "transformers_weights", "auto_map"  # of files that stay behind
+    return {key: x for key, x in source.config.items() if key not in stale} | {
         "tie_word_embeddings": source.arch.tied,
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
@@ -99,11 +100,9 @@ def describe(folder: Path, source: Pretrained, tokenizer: Any, stops: Sequence[s
     """Writes all but the weights. `stops` are the tokens with which the trained answers end."""
     config, generation = _config(source), source.generation
     trained = [tokenizer.get_vocab().get(stop) for stop in stops]
-    if None in trained:
-        log.warning(
-            f"The answers end with {stops[trained.index(None)]}, which is no single token of this "
-            "tokenizer. Whatever serves the model must be given it as a stop string."
-        )
+    if spelled := [stop for stop, id_ in zip(stops, trained, strict=True) if id_ is None]:
+        log.info(f"{spelled[0]} is no single token of this tokenizer, so it is a stop string.")
+        generation["stop_strings"] = spelled
     every = [*trained, *source.stops]
     generation["eos_token_id"] = [id_ for id_ in dict.fromkeys(every) if id_ is not None] or None
     generation.pop("_from_model_config", None)  # it lets transformers prefer config.json's ids

@@ -1,6 +1,7 @@
 """Finds a Hugging Face model, in a folder or on the hub, and reads its config and tokenizer."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ _SMALL_FILES = (
     OLD_ADAPTER,
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_PICKLED_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+_ENTRIES = (  # in transformers' order of preference
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 
 
 class _Bar(tqdm):
@@ -44,12 +50,12 @@ class _Bar(tqdm):
         return self.format_dict["elapsed"] >= self.delay and super().display(*args, **kwargs)
 
 
-def locate(path: str, setting: str, weights: bool = False) -> Path:
-    """The model's folder. From the hub, the weights come only when asked for."""
+def locate(path: str, setting: str, more: Sequence[str] = ()) -> Path:
+    """The model's folder. From the hub come its small files, and `more`."""
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
-    patterns = [*_SMALL_FILES, *(WEIGHT_FILES if weights else ())]
+    patterns = [*_SMALL_FILES, *more]
     try:
         return Path(
             huggingface_hub.snapshot_download(path, allow_patterns=patterns, tqdm_class=_Bar)
@@ -64,11 +70,31 @@ def locate(path: str, setting: str, weights: bool = False) -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        contents = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path.parent} has no {path.name}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(contents, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return contents
+
+
+def weight_entry(folder: Path, named: str | None = None) -> Path | None:
+    """The file of weights, or the index, that transformers would start from."""
+    return next(filter(Path.is_file, (folder / x for x in ([named] if named else _ENTRIES))), None)
+
+
+def weight_files(path: str, setting: str, named: str | None) -> list[Path]:
+    """Pickled weights are fetched only if there are no others. config.json may have `named` one."""
+    for patterns in [[named, "*.safetensors"]] if named else [WEIGHT_FILES, _PICKLED_FILES]:
+        if entry := weight_entry(locate(path, setting, patterns), named):
+            if entry.suffix != ".json":
+                return [entry]
+            if not isinstance(shards := read_json(entry).get("weight_map"), dict):
+                raise UserError(f"{entry} has no weight_map.")
+            return sorted({entry.parent / str(name) for name in shards.values()})
+    raise UserError(f"{path} has no {named or ', '.join(_ENTRIES[:-1]) + ' or its index'}.")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -91,7 +117,10 @@ def read_template(source: str, setting: str) -> str | dict[str, str]:
     """The chat template in a Jinja file, or that of another model."""
     file = Path(source).expanduser()
     if file.is_file():
-        return file.read_text("utf-8-sig")
+        try:
+            return file.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"{setting}: {source} is not UTF-8 text.") from None
     if file.suffix in (".jinja", ".j2"):
         raise UserError(f"{setting}: there is no file {source}.")
     template = load_tokenizer(locate(source, setting)).chat_template

@@ -61,13 +61,8 @@ class Adapter(nnx.Module):
 
     def __init__(self, make: Maker, arch: Architecture, dense: Weight) -> None:
         assert arch.lora
-        layers, (_, outputs, inputs) = (
-            arch.layer_axis,
-            (
-                ("vector" if axis == "width" else axis, size)
-                for axis, size in zip(dense.axes, dense.shape, strict=True)
-            ),
-        )
+        axes = ("vector" if axis == "width" else axis for axis in dense.axes)
+        layers, (_, outputs, inputs) = arch.layer_axis, zip(axes, dense.shape, strict=True)
         prefix, rank = dense.name.removesuffix(".weight"), ("vector", arch.lora.rank)
         self.a = parameter(make, f"{prefix}.lora_A.weight", layers, rank, inputs)
         self.b = parameter(make, f"{prefix}.lora_B.weight", layers, outputs, rank)

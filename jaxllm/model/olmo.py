@@ -58,7 +58,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not an OLMo training config: {error!r}") from None
 
 
-def renamed(tensors: Mapping[str, np.ndarray], arch: Architecture) -> dict[str, np.ndarray]:
+def renamed(tensors: Mapping[str, Any], arch: Architecture) -> dict[str, np.ndarray]:
     """Splits the fused matrices. In `ff_proj` the gate comes second."""
     queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
     in_layer = {
@@ -71,8 +71,6 @@ def renamed(tensors: Mapping[str, np.ndarray], arch: Architecture) -> dict[str, 
         "transformer.wte.weight": "model.embed_tokens.weight",
         "transformer.ff_out.weight": "lm_head.weight",
     }
-    if not isinstance(tensors, Mapping):
-        raise UserError("The OLMo checkpoint is damaged, or not from PyTorch 1.6 or later.")
     result = {}
     for stored, tensor in tensors.items():
         name = stored.replace("_fsdp_wrapped_module.", "")

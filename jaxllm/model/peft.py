@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from jaxllm import torch_files
 from jaxllm.errors import UserError
 from jaxllm.files import file_digest
 from jaxllm.model import bnb, hub
 from jaxllm.model.architecture import Lora
 from jaxllm.model.nf4 import Nf4
-from jaxllm.model.tensors import Coded, Tensors, list_safetensors
+from jaxllm.model.tensors import Coded, Tensors, in_file
 
 PREFIX = "base_model.model."
 CONFIG, WEIGHTS, NOTE = hub.ADAPTER_FILES
@@ -26,14 +25,8 @@ _UNSUPPORTED = (
     *("fan_in_fan_out", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
     *("kasa_config", "modules_to_save", "trainable_token_indices"),
 )
-_BASE_INTACT = (
-    True,
-    False,
-    "gaussian",
-    "eva",
-    "orthogonal",
-    "nora",
-)  # other starts rewrite the base
+# Other starts rewrite the base.
+_BASE_INTACT = (True, False, "gaussian", "eva", "orthogonal", "nora")
 _MARKED = ("model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight")
 
 type Moments = tuple[Tensors, Tensors, int]  # both of Adam's, and how many updates they have seen
@@ -96,10 +89,7 @@ def read_config(folder: Path, tensors: Tensors) -> tuple[Base, Lora]:
 def read(name: str, folder: Path) -> Adapter:
     pickled = not (folder / WEIGHTS).exists() and (folder / hub.OLD_ADAPTER).exists()
     file = folder / (hub.OLD_ADAPTER if pickled else WEIGHTS)
-    stored = torch_files.load(file) if pickled else list_safetensors(file)
-    if not isinstance(stored, dict):
-        raise UserError(f"{file} holds no named tensors.")
-    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in in_file(file).items()}
     digest = functools.partial(file_digest, file)
     return Adapter(name, folder, *read_config(folder, tensors), tensors, digest)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm import torch_files
 from jaxllm.errors import UserError
 from jaxllm.files import digest_of, file_digest
 from jaxllm.model import bnb, hub, lora, olmo, peft, tensors
@@ -147,23 +147,22 @@ class Pretrained:
         return self.arch if self.adapter else dataclasses.replace(self.arch, lora=None)
 
     def _find_tensors(self) -> Tensors:
-        folder = hub.locate(self._path, self._setting, weights=True)
-        single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-        if single.exists():
-            self._files = [single]
-        elif index.exists():
-            names = hub.read_json(index)["weight_map"].values()
-            self._files = sorted({folder / name for name in names})
-        elif (original := folder / "model.pt").exists() and self.config["model_type"] == "olmo":
+        original = Path(self._path).expanduser() / "model.pt"
+        olmos = self.config["model_type"] == "olmo" and not hub.weight_entry(original.parent)
+        if olmos and original.exists():
             self._files = [original]
-            return olmo.renamed(torch_files.load(original), self.arch)
-        else:
-            raise UserError(f"{self._path} has no model.safetensors, and no index of its shards.")
-        stored = {k: v for file in self._files for k, v in tensors.list_safetensors(file).items()}
-        return bnb.gathered(stored, self._path)
+            return olmo.renamed(tensors.in_file(original), self.arch)
+        named = self.config.get("transformers_weights")
+        self._files = hub.weight_files(self._path, self._setting, named)
+        stored = {name: x for file in self._files for name, x in tensors.in_file(file).items()}
+        # The model without its head saves its tensors without the prefix.
+        bare = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")
+        return bnb.gathered({bare.sub("model.", name): x for name, x in stored.items()}, self._path)
 
     def _open_base(self) -> Tensors:
-        found = self._find_tensors()
+        found = dict(self._find_tensors())
+        if self.arch.tied and _OUTPUT in found:  # of two tied tensors, either may be the one saved
+            found.setdefault(_EMBEDDING, found[_OUTPUT])
         embedding, output = (found.get(name) for name in (_EMBEDDING, _OUTPUT))
         both = self.arch.tied and embedding is not None and output is not None
         if both and not np.array_equal(embedding[WHOLE], output[WHOLE]):  # type: ignore[index]

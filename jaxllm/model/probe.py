@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from jaxllm.batch import Forest, Row
+from jaxllm.errors import UserError
 from jaxllm.model import tensors
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.model.pretrained import Pretrained
@@ -20,6 +21,7 @@ from jaxllm.parallel.runtime import full_precision
 TOKENS = 32
 _HOW = Execution(jnp.dtype("float32"), Attention("xla", TOKENS, TOKENS), "none", TOKENS)
 _HEAD_ROWS = 4096
+_EXACT = 1e-3  # of the largest logit: a float32 export that differs by more is wrong
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -52,3 +54,12 @@ def logits(source: Pretrained) -> Float[np.ndarray, "T V"]:
     table = found["model.embed_tokens.weight" if arch.tied else "lm_head.weight"][tensors.WHOLE]
     parts = np.split(table, range(_HEAD_ROWS, len(table), _HEAD_ROWS))
     return np.hstack([states @ part.astype(np.float32).T for part in parts])
+
+
+def compare(expected: Float[np.ndarray, "T V"], written: Pretrained, exact: bool) -> str:
+    """Says how far an export's logits are from those that it should give."""
+    difference, largest = (np.abs(x).max() for x in (logits(written) - expected, expected))
+    report = f"Largest logit difference: {difference:.2g}, on logits of up to {largest:.3g}"
+    if not difference <= (_EXACT if exact else np.inf) * largest:
+        raise UserError(f"The export is not the checkpoint's model. {report}.")
+    return report

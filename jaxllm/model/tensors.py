@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from safetensors import SafetensorError, safe_open
 
+from jaxllm import torch_files
 from jaxllm.errors import UserError
 from jaxllm.model import nf4
 from jaxllm.model.weights import Maker, Weight
@@ -68,14 +69,25 @@ def _stored(path: Path, data_start: int, entry: Mapping[str, Any]) -> Lazy:
     return Lazy(dtype, shape, lambda at: np.asarray(np.memmap(path, dtype, "r", start, shape)[at]))
 
 
-def list_safetensors(path: Path) -> dict[str, Lazy]:
+def _safetensors(path: Path) -> dict[str, Tensor]:
     """The library checks the file. It would copy each tensor once more, so we map them."""
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             return {name: _stored(path, file.tell(), header[name]) for name in checked.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from None
+        raise UserError(
+            f"{path} is missing or damaged: {error}. In a git clone, run `git lfs pull`."
+        ) from None
+
+
+def in_file(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return _safetensors(path)
+    stored = torch_files.load(path)
+    if not (isinstance(stored, dict) and all(isinstance(x, np.ndarray) for x in stored.values())):
+        raise UserError(f"{path} holds no named tensors.")
+    return {str(name): tensor for name, tensor in stored.items()}
 
 
 def check(tensors: Tensors, weights: Iterable[Weight], owner: str) -> list[str]:

@@ -1,14 +1,16 @@
 """The interface between an objective and the training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxllm.batch import Row, Targets, Totals
+from jaxllm.errors import UserError
+from jaxllm.model.architecture import Architecture
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.ops.head import Sums
 
@@ -29,6 +31,21 @@ class Objective:
 
     # By source, the weights of separate token means. Empty for one mean over all.
     terms: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+
+    pairs: ClassVar[bool] = False  # an example is a better and a worse answer
+
+    @classmethod
+    def build(cls, models: Sequence[Architecture], **settings: Any) -> Self:
+        """From the trained model, any teacher, and the objective's section of the config."""
+        try:
+            return cls(**settings)
+        except TypeError as error:
+            raise UserError(f"{cls.__name__} cannot take its settings: {error}") from None
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the model, as it starts, is the frozen one."""
+        return False
 
     @property
     def shares_prefixes(self) -> bool:

@@ -1,14 +1,16 @@
 """Distillation: (1 - weight) * cross-entropy + weight * divergence from a frozen teacher."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from jaxllm.batch import Row, Targets, Totals
-from jaxllm.errors import choose
+from jaxllm.model.architecture import Architecture
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.objectives.base import Objective, Observation, Observed
-from jaxllm.objectives.divergences import DIVERGENCES, divergence
+from jaxllm.objectives.divergences import divergence
 from jaxllm.ops.head import Logits, Sums, project
 
 
@@ -25,8 +27,10 @@ class Distill(Objective):
     skew: float
     tail_mass: float
 
-    def __post_init__(self) -> None:
-        choose("distill.divergence", self.divergence, DIVERGENCES)
+    @classmethod
+    def build(cls, models: Sequence[Architecture], **settings: Any) -> Self:
+        del settings["on_prompt"]  # the data's targets see to that
+        return cls(min(arch.vocabulary for arch in models), **settings)
 
     def metrics(self, step: int | None = 0) -> tuple[str, ...]:
         return (*super().metrics(step), "cross_entropy", "divergence")

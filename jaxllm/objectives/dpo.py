@@ -1,6 +1,8 @@
 """Preference losses over pairs of a chosen and a rejected answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxllm.batch import Row, Totals
-from jaxllm.errors import UserError, choose
+from jaxllm.errors import UserError
+from jaxllm.model.architecture import Architecture
 from jaxllm.model.decoder import Decoder, Execution
 from jaxllm.objectives.base import Objective, Observation, Observed
 from jaxllm.ops.head import Sums
 
 type Pairs = Float[Array, "pairs 2"]  # chosen, then rejected
-
-# Whether each loss compares with a reference model.
-LOSSES = {"sigmoid": True, "hinge": True, "ipo": True, "simpo": False, "orpo": False}
 
 
 def _gap(values: Pairs) -> Float[Array, " pairs"]:
@@ -33,8 +33,13 @@ class Dpo(Objective):
     label_smoothing: float
     simpo_margin: float
 
+    pairs = True
+
+    @classmethod
+    def build(cls, models: Sequence[Architecture], **settings: Any) -> Self:
+        return cls(settings.pop("loss"), **settings)
+
     def __post_init__(self) -> None:
-        choose("dpo.loss", self.kind, LOSSES)
         if self.label_smoothing and self.kind not in ("sigmoid", "simpo"):
             raise UserError(f"dpo.label_smoothing does not apply to dpo.loss={self.kind}.")
         if self.terms:
@@ -46,7 +51,7 @@ class Dpo(Objective):
 
     @property
     def needs_reference(self) -> bool:
-        return LOSSES[self.kind]
+        return self.kind not in ("simpo", "orpo")
 
     def observation(self, frozen_width: int, dtype: np.dtype) -> Observation:
         return Observation(np.dtype([("log_prob", "<f4")]))

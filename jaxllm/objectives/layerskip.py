@@ -1,14 +1,16 @@
 """LayerSkip: examples skip layers at random, and early layers learn to predict through the head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxllm.batch import Row, Targets, Totals
-from jaxllm.errors import UserError, choose
+from jaxllm.errors import UserError
+from jaxllm.model.architecture import Architecture
 from jaxllm.model.decoder import Decoder, Execution, Route
 from jaxllm.objectives.base import Objective, Observed
 from jaxllm.ops import noise
@@ -32,8 +34,11 @@ class LayerSkip(Objective):
     scale: float
     rotation: int
 
+    @classmethod
+    def build(cls, models: Sequence[Architecture], **settings: Any) -> Self:
+        return cls(models[0].layers, **settings)
+
     def __post_init__(self) -> None:
-        choose("layerskip.curve", self.curve, CURVES)
         if self.layers < 2:
             raise UserError("LayerSkip needs a model with two layers or more.")
 

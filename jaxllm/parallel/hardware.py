@@ -2,6 +2,7 @@
 
 import math
 import re
+import resource
 from typing import NamedTuple
 
 import jax
@@ -82,3 +83,9 @@ def of(device: jax.Device) -> Hardware:
     packs = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 9
     memory = device.memory_stats()["bytes_limit"]
     return kind._replace(platform=device.platform, memory=memory, packs=packs, host=host)
+
+
+def peak_bytes(device: jax.Device) -> int:
+    """The most memory in use so far. On a CPU, that is this process's."""
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+    return (device.memory_stats() or {}).get("peak_bytes_in_use", own)

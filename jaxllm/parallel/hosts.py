@@ -1,6 +1,8 @@
 """Several hosts as one job: finding each other, agreeing, and stopping together."""
 
 import contextlib
+import errno
+import ipaddress
 import itertools
 import json
 import logging
@@ -21,6 +23,8 @@ from jax._src import clusters, distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 40  # after this long without a host, JAX ends the others
 _PATIENCE_SECONDS = 7 * 86_400  # for a host that is alive: it may be preparing data
@@ -83,21 +87,39 @@ def _own_gpus(number: int, neighbours: int) -> list[int] | None:
     return list(range(number * share, (number + 1) * share)) or None
 
 
-def _reach(place: Place, timeout: int) -> None:
-    """JAX aborts the process on these faults, so we look for them first."""
-    name, _, port = place.coordinator.rpartition(":")
-    address, deadline = (name.strip("[]"), int(port)), time.monotonic() + timeout
+def _listening_address(name: str, port: int) -> str | None:
+    """The one address of this machine that the hosts call. None, for all, if `name` gives none.
+
+    Debian gives a machine's own name a loopback address, which other machines do not mean by it.
+    """
+    try:
+        found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    except socket.gaierror:  # a pod's name may not be known yet
+        return None
+    for family, *_, address in sorted(found, key=lambda entry: entry[0]):
+        number = str(address[0])
+        if ipaddress.ip_address(number).is_loopback and name not in (number, "localhost"):
+            continue
+        try:
+            socket.create_server(address, family=family).close()
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:  # as behind address translation
+                raise UserError(f"The coordinator cannot use port {port}: {error}.") from None
+        else:
+            return f"[{number}]:{port}" if family == socket.AF_INET6 else f"{number}:{port}"
+    return None
+
+
+def _reach(name: str, port: int, timeout: int) -> None:
+    """JAX would abort the process."""
+    deadline = time.monotonic() + timeout
     while True:
         try:
-            if place.process == 0:
-                return socket.create_server(("127.0.0.1", address[1])).close()
-            return socket.create_connection(address, min(timeout, 10)).close()
+            return socket.create_connection((name, port), min(timeout, 10)).close()
         except OSError as error:
-            if place.process == 0:
-                raise UserError(f"The coordinator cannot use port {port}: {error}.") from None
             if time.monotonic() > deadline:
                 raise UserError(
-                    f"The coordinator {place.coordinator} did not answer in {timeout} s ({error}). "
+                    f"The coordinator {name}:{port} did not answer in {timeout} s ({error}). "
                     "It must be the address of process 0, which must be running."
                 ) from None
             time.sleep(0.2)
@@ -119,13 +141,20 @@ def connect(coordinator: str | None, processes: int | None, process: int | None,
         raise UserError(f"The coordinator is {place.coordinator!r}; write HOST:PORT.")
     if not 0 <= place.process < place.processes:
         raise UserError(f"--process_id must be from 0 to {place.processes - 1}.")
-    _reach(place, wait)
+    name, listening = name.strip("[]"), os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    if place.process:
+        _reach(name, int(port), wait)
+    elif not (listening := listening or _listening_address(name, int(port))):
+        log.warning(
+            f"{name} gives no network address of this machine, so the coordinator listens on all. "
+            "JAX_COORDINATOR_BIND_ADDRESS=IP:PORT names one."
+        )
     jax.config.update("jax_enable_preemption_service", False)  # `stop_requests` takes SIGTERM
     jax.distributed.initialize(
         *place[:3],
         local_device_ids=place.local and _own_gpus(*place.local),
         cluster_detection_method="deactivate",
-        coordinator_bind_address=place.coordinator if name in ("localhost", "127.0.0.1") else None,
+        coordinator_bind_address=listening,
         initialization_timeout=wait,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=_HEARTBEAT_SECONDS,

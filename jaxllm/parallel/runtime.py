@@ -5,7 +5,7 @@ import math
 import os
 from contextlib import AbstractContextManager
 from platform import libc_ver
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,17 +28,9 @@ class Platform(NamedTuple):
 
 
 _COMBINE_BYTES = 256 * 2**20  # about one layer's weights, so that a layer makes one collective
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 PLATFORMS = {
-    "cpu": Platform(
-        "float32",
-        2048,
-        32,
-        256,
-        96,
-        64,
-        32,
-        {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
-    ),
+    "cpu": Platform("float32", 2048, 32, 256, 96, 64, 32, _CPU_OPTIONS),
     "tpu": Platform("bfloat16", 8192, 512, 1024, 512, 512, 128, {}),
     "gpu": Platform(
         "bfloat16",

@@ -136,7 +136,7 @@ def open_model(
     if adapter_path:
         if adapter or not (adapter := _find_adapter(adapter_path, "The adapter")):
             raise UserError(f"{adapter_path} must be an adapter, and {path} a model without one.")
-    elif adapter and not any(adapter.folder.glob(hub.WEIGHT_FILES[0])):
+    elif adapter and not hub.weight_entry(adapter.folder):
         path, setting = (
             adapter.base.path,
             f"{setting}: the adapter's base (if it has moved, see model.adapter, or --base)",

@@ -3,7 +3,6 @@
 import base64
 import itertools
 import math
-import shutil
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -64,8 +63,8 @@ class FrozenCache:
     def _lacks(self, examples: Iterable[Example], must_fit: bool) -> str | None:
         """A flag for each sequence, as text. None if they must fit in half the disk, and do not."""
         known, lacks = set(self._store.list().result()), bytearray()
-        room = shutil.disk_usage(self._root.local).free / 2  # the rest is for checkpoints
-        room = room if must_fit and not self._root.remote else math.inf
+        free = self._root.free_bytes
+        room = free / 2 if must_fit and free is not None else math.inf  # half is for checkpoints
         for sequence in (sequence for example in examples for sequence in example.read()):
             lacks.append((digest := sequence.digest) not in known)
             known.add(digest)

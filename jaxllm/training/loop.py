@@ -22,7 +22,7 @@ from jaxllm.evaluation.suite import Check, Suite
 from jaxllm.evaluation.tasks import Result
 from jaxllm.model.decoder import Decoder, joined, trained
 from jaxllm.model.weights import named_values
-from jaxllm.parallel import hosts
+from jaxllm.parallel import hardware, hosts
 from jaxllm.training.best import Best
 from jaxllm.training.checkpoints import Saver
 from jaxllm.training.evaluations import HELD_OUT, Evaluations
@@ -36,6 +36,10 @@ log = logging.getLogger(__name__)
 MAX_SKIPS = 3  # in a row
 
 
+def _due(step: int, every: int, end: int) -> bool:
+    return step == end or (every > 0 and step % every == 0)
+
+
 @dataclass
 class Loop:
     programs: Programs
@@ -44,7 +48,8 @@ class Loop:
     sources: list[str]
     order: grain.MapDataset
     seed: int
-    steps: int
+    steps: int  # of the run, which decide the schedule
+    last: int  # of this job
     held_out: Mixture | None
     suite: Suite
     baseline_file: Path
@@ -94,13 +99,16 @@ class Loop:
         for step in range(done + 1, last + 1):
             start = time.perf_counter()
             update = update or next(placed)
+            waited = time.perf_counter() - start
             rate = programs.optimizer.rate(step, self.steps)
             profiled = step == self.profile_step and hosts.is_leader()
             with jax.profiler.trace(self.profile_dir) if profiled else contextlib.nullcontext():
                 state, partial, queued = programs.update(
                     state, partial, self.fixed, update, (self.seed, step), rate
                 )
+                queued_at = time.perf_counter()
                 following = next(placed, None)  # while the devices work
+                waited += time.perf_counter() - queued_at
                 results = {name: float(x) for name, x in jax.device_get(queued).items()}
             seconds = time.perf_counter() - start
             work = round(results.pop("row_tokens")), round(results.pop("attended"))
@@ -115,34 +123,33 @@ class Loop:
                 "computed_tokens": update.capacity,
                 "padding": 1 - work[0] / update.capacity,
                 "step_seconds": seconds,
+                "data_seconds": waited,
+                "memory_bytes": hardware.peak_bytes(jax.local_devices()[0]),
                 "tokens_per_second": update.tokens.total() / seconds,
                 "mfu": self._flops(work, update, step) / seconds / peak,
             }
             yield state, line
             update = following
 
-    def _due(self, step: int, every: int) -> bool:
-        return step == self.steps or (every > 0 and step % every == 0)
-
     def _steps(
         self, state: State, done: int, metrics: Metrics
     ) -> Iterator[tuple[int, State, bool]]:
         """Yields each update's number and state, and whether that state deserves a checkpoint."""
         skips = 0
-        for state, line in self.updates(state, done, self.steps):  # noqa: B020
+        for state, line in self.updates(state, done, self.last):  # noqa: B020
             step = line["step"]
             metrics.write(line)
             skips = skips + 1 if line["skipped"] else 0
             if skips:
                 log.warning(f"Skipped update {step}: its loss or gradient is not finite.")
-            if skips >= (min(2, step) if step == self.steps else MAX_SKIPS):
+            if skips >= (min(2, step) if step == self.last else MAX_SKIPS):
                 raise UserError(
                     f"Stopped after {skips} non-finite updates in a row. Lower "
                     "optimizer.learning_rate, in a new run_dir; to keep the progress, give "
                     "model.path one of this run's checkpoints, and set optimizer.state=carry."
                 )
             # Weights that give NaN must not push a working checkpoint out.
-            yield step, state, not skips or step == self.steps
+            yield step, state, not skips or step == self.last
 
     def run(
         self, state: State, done: int, evaluated: bool, saver: Saver, metrics: Metrics, best: Best
@@ -170,9 +177,9 @@ class Loop:
             stack.callback(saver.wait)
             for step, state, sound in steps:
                 saver.check()
-                if sound and self._due(step, self.checkpoint_every):
+                if sound and _due(step, self.checkpoint_every, self.last):
                     save(step, state)
-                due = (step == 0 or self._due(step, self.eval_every)) and evaluate.parts
+                due = (step == 0 or _due(step, self.eval_every, self.steps)) and evaluate.parts
                 if due and not (evaluated and step == done):
                     saver.wait()  # so that not even an evaluation that kills the process loses it
                     if found := evaluate(joined(state.model, self.fixed.base), step, stop):

@@ -62,9 +62,8 @@ def _scratch(
     head = table * (size * (full or mesh[FSDP] > 1) + 4 * full) + chunk * (4 + size * learning)
     tokens = layout.row_tokens / mesh[CONTEXT]
     piece = mlp_piece(tokens, layout.recompute, request.hardware.platform) or tokens
-    per_token = (5 if learning else 3) * arch.mlp_width / mesh[
-        TENSOR
-    ] * piece / tokens + 6 * arch.width
+    mlp = (5 if learning else 3) * arch.mlp_width / mesh[TENSOR]
+    per_token = mlp * piece / tokens + 6 * arch.width
     matrices = arch.layer_parameters / mesh[TENSOR] * (2 if learning else 1)
     matrices *= 4 if mesh[FSDP] > 1 and full else 1  # with those that are on their way
     return max(head + 4 * exits * states, (tokens * per_token + matrices) * size)

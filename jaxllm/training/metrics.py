@@ -6,7 +6,6 @@ import json
 import math
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from jaxllm.errors import UserError
 from jaxllm.files import write_text
 from jaxllm.parallel.hardware import Hardware
 from jaxllm.storage import Folder
+from jaxllm.training.wandb_log import WandbLog
 
 FILE, SAMPLES_FILE, SCORES_FILE = FILES = "metrics.jsonl", "samples.jsonl", "scores.jsonl"
 _PUSH_SECONDS = 60  # between uploads of metrics.jsonl to a bucket
@@ -38,35 +38,6 @@ def peak_flops(hardware: Hardware, dtype: jnp.dtype) -> float:
 
     sharers = jax.local_device_count() if hardware.platform == "cpu" else 1
     return 2 * size**3 / min(seconds() for _ in range(5)) / sharers
-
-
-def start_wandb(settings: dict[str, str], run_id: str, folder: Path, config: dict[str, Any]) -> Any:
-    """Returns None unless a project is named. A resumed run keeps its id."""
-    if not settings["project"]:
-        return None
-    import wandb
-
-    named = {key: value for key, value in settings.items() if value}
-    try:
-        run = wandb.init(id=run_id, resume="allow", dir=folder, config=config, **named)  # type: ignore[arg-type]
-    except wandb.Error as error:
-        raise UserError(
-            f"wandb did not start: {error} Unset wandb.project to go without."
-        ) from None
-    # wandb drops values at steps that it has seen, so ours is an ordinary metric used as the axis.
-    run.define_metric("*", step_metric="step")
-    return run
-
-
-def _panel(key: str) -> str:
-    """wandb groups its charts by what precedes a slash."""
-    return (
-        key
-        if key == "step"
-        else key.replace("_", "/", 1)
-        if key.startswith("eval_")
-        else f"train/{key}"
-    )
 
 
 def read_lines(folder: Folder, name: str) -> list[dict[str, Any]]:
@@ -96,7 +67,9 @@ class Metrics:
     Hosts other than the leader have no folder, and record nothing.
     """
 
-    def __init__(self, folder: Folder | None, done: int, steps: int, wandb_run: Any = None) -> None:
+    def __init__(
+        self, folder: Folder | None, done: int, steps: int, wandb: WandbLog | None = None
+    ) -> None:
         self._folder, self._file, self._pushed = folder, None, time.monotonic()
         self._bar: tqdm | None = None
         self.evaluations: list[dict[str, Any]] = []  # those of earlier jobs
@@ -109,7 +82,7 @@ class Metrics:
                     folder, SAMPLES_FILE, max((x["step"] for x in self.evaluations), default=-1)
                 )
             self._file = (folder.local / FILE).open("a", buffering=1)
-        self._wandb = wandb_run
+        self._wandb = wandb
         self._steps = steps
 
     def push(self) -> None:
@@ -125,11 +98,7 @@ class Metrics:
         with (self._folder.local / SAMPLES_FILE).open("a") as file:
             file.writelines(json.dumps({"step": step} | sample) + "\n" for sample in samples)
         if self._wandb:
-            import wandb
-
-            rows = [[step, sample["prompt"], sample["answer"]] for sample in samples]
-            table = wandb.Table(["step", "prompt", "answer"], rows)
-            self._wandb.log({"step": step, "eval/samples": table})
+            self._wandb.write_samples(step, samples)
 
     def write(self, line: dict[str, Any]) -> None:
         if not self._file:
@@ -140,11 +109,11 @@ class Metrics:
             with contextlib.suppress(UserError):  # the next checkpoint insists
                 self.push()
         if self._wandb:
-            self._wandb.log({_panel(key): value for key, value in line.items()})
+            self._wandb.write(line)
         if "loss" in line:
-            shown = "loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}"
-            if "reward_accuracy" in line:
-                shown += ", accuracy {reward_accuracy:.0%}"
+            shown = "loss {loss:.4f}, norm {grad_norm:.3g}, {tokens_per_second:,.0f} tokens/s"
+            shown += ", accuracy {reward_accuracy:.0%}" * ("reward_accuracy" in line)
+            shown += ", MFU {mfu:.0%}"
             self._show(line["step"], shown.format(**line))
 
     def _show(self, step: int, text: str) -> None:
@@ -161,5 +130,5 @@ class Metrics:
         if self._file:
             self._file.close()
         if self._wandb:
-            self._wandb.finish(exit_code=int(sys.exception() is not None))
+            self._wandb.close(failed=sys.exception() is not None)
         self.push()

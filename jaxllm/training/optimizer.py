@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from jaxllm.errors import choose
 from jaxllm.model.decoder import Decoder, trained
 
 # From the share of the decay that has passed to the share of the way down that remains.
@@ -48,9 +47,6 @@ class Optimizer:
     weight_decay: float
     decay_all: bool
     clip_norm: float
-
-    def __post_init__(self) -> None:
-        choose("optimizer.schedule", self.schedule, SCHEDULES)
 
     def rate(self, step: int, steps: int) -> float:
         """The rate of update `step`, from 1: it peaks at `warmup` and is lowest at `steps`."""

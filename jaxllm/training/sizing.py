@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from jaxllm.batch import round_up
-from jaxllm.errors import UserError, choose
+from jaxllm.errors import UserError
 from jaxllm.model.architecture import Lora
 from jaxllm.model.decoder import RECOMPUTE
 from jaxllm.model.nf4 import Nf4
@@ -43,7 +43,6 @@ def _on(request: Request, mesh: Sizes) -> Iterator[Layout]:
     most = min(share, PLATFORMS[request.hardware.platform].row_tokens * mesh[CONTEXT])
     most = max(least, (wishes.row_tokens or most) // step * step)
     lengths = [most] if wishes.row_tokens else [*range(least, most, least), most]
-    choose("model.recompute", wishes.recompute, {"auto": ()} | RECOMPUTE)
     for policy in RECOMPUTE if wishes.recompute == "auto" else [wishes.recompute]:
 
         def too_long(tokens: int, policy: str = policy) -> bool:

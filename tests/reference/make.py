@@ -183,6 +183,17 @@ def write_model(name, config):
     save_file({"ids": ids.int(), "at": at.int(), "logits": logits}, DATA / f"{name}.logits")
 
 
+def write_pickled(name):
+    """Its weights in two shards, as transformers 4 saved them without safetensors."""
+    (folder := DATA / f"{name}_pickled").mkdir()
+    weights = load(name).bfloat16().state_dict()
+    files = {key: f"pytorch_model-0000{1 + ('mlp' in key)}-of-00002.bin" for key in weights}
+    for file in set(files.values()):
+        torch.save({key: x for key, x in weights.items() if files[key] == file}, folder / file)
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
 def encode(tokenizer, row):
     """Token ids up to the answer's <|im_end|>, and the length of the prompt."""
     turns = [
@@ -424,6 +435,7 @@ def main():
     for name, config in MODELS.items():
         torch.manual_seed(zlib.crc32(name.encode()))
         write_model(name, BASE | config)
+    write_pickled("llama3")
     results = {
         "versions": {m.__name__: m.__version__ for m in (torch, transformers, trl)},
         "distill": {name: distill(*run) for name, run in RUNS.items()},

@@ -1,0 +1,78 @@
+"""Sends a run's metrics to wandb from a thread of its own, so that an outage delays nothing."""
+
+import logging
+import queue
+import threading
+from pathlib import Path
+from typing import Any
+
+from jaxllm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 15  # for each try to connect, and for the last upload
+
+
+def _panel(key: str) -> str:
+    """wandb groups its charts by what precedes a slash."""
+    if key.startswith("eval_"):
+        return key.replace("_", "/", 1)
+    return key if key == "step" else f"train/{key}"
+
+
+class WandbLog:
+    """Lines wait in memory until the server answers. A resumed run keeps its id."""
+
+    def __init__(self, names: dict[str, str], run_id: str, folder: Path, config: Any) -> None:
+        import wandb
+
+        try:
+            wandb.login(verify=False)  # it needs no server, and may ask on the terminal
+        except wandb.Error as error:
+            raise UserError(f"wandb: {error} Unset wandb.project to go without.") from None
+        # The command line, the console and the git remote may each hold a secret.
+        private = {"x_disable_meta": True, "console": "off", "disable_git": True}
+        waits = dict.fromkeys(("init_timeout", "finish_timeout"), PATIENCE_SECONDS)
+        options = {"id": run_id, "resume": "allow", "dir": folder, "config": config}
+        options |= {"settings": wandb.Settings(**private, **waits, save_code=False)}
+        self._wandb: Any = wandb
+        self._options = options | {key: x for key, x in names.items() if x}
+        self._lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._closed, self._failed = threading.Event(), False
+        self._thread = threading.Thread(target=self._send, daemon=True)
+        self._thread.start()
+
+    def _connect(self) -> Any:
+        warned = False
+        while not (warned and self._closed.wait(PATIENCE_SECONDS)):
+            try:
+                return self._wandb.init(**self._options)
+            except self._wandb.Error as error:
+                if not warned:
+                    log.warning(f"wandb did not start. Training goes on, and tries again. {error}")
+                warned = True
+        return None
+
+    def _send(self) -> None:
+        if (run := self._connect()) is None:
+            log.warning("wandb got none of this job's metrics. metrics.jsonl has them all.")
+            return
+        # wandb drops values at steps that it has seen, so ours is a plain metric used as the axis.
+        run.define_metric("*", step_metric="step")
+        for line in iter(self._lines.get, None):
+            run.log(line)
+        run.finish(exit_code=int(self._failed))
+
+    def write(self, line: dict[str, Any]) -> None:
+        self._lines.put({_panel(key): value for key, value in line.items()})
+
+    def write_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        rows = [[step, sample["prompt"], sample["answer"]] for sample in samples]
+        table = self._wandb.Table(["step", "prompt", "answer"], rows)
+        self._lines.put({"step": step, "eval/samples": table})
+
+    def close(self, failed: bool) -> None:
+        self._failed = failed
+        self._lines.put(None)
+        self._closed.set()
+        self._thread.join(3 * PATIENCE_SECONDS)
