@@ -14,10 +14,7 @@ from jaxllm.model.architecture import FAMILIES
 from jaxllm.objectives.base import Objective
 from jaxllm.objectives.known import OBJECTIVES
 
-__all__ = [
-    *("Logits", "Objective", "Row", "Targets", "Totals"),
-    *("add_family", "add_objective", "add_transform"),
-]
+__all__ = ["Objective", "add_family", "add_objective", "add_transform"]
 
 
 def add_objective(config: ConfigDict, kind: type[Objective], **settings: Any) -> None:

@@ -119,7 +119,7 @@ class Assembly(Inputs):
             self.cache, digest_of([weights, dtype, observation, code]), observation.record
         )
 
-        def needs() -> Iterator[Example]:
+        def needs(last: int) -> Iterator[Example]:
             held_out = self.held_out.evaluation_order() if self.held_out else []
             return itertools.chain.from_iterable(itertools.chain(self.order[done:last], held_out))
 
@@ -127,7 +127,10 @@ class Assembly(Inputs):
             if insist:
                 raise UserError("train.frozen=cache needs a cache_dir that all hosts share.")
             log.info("The hosts do not share cache_dir, so the frozen model runs in every update.")
-        elif (backlog := cache.backlog(needs, must_fit=not insist)) is not None:
+        elif (backlog := cache.backlog(lambda: needs(self.steps), not insist)) is not None:
+            # A job that stops early, as a dry run does, still decides as the whole run would.
+            if last < self.steps:
+                backlog = cache.backlog(lambda: needs(last), must_fit=False) or []
             return cache, backlog
         else:
             log.info("cache_dir has too little room, so the frozen model runs in every update.")

@@ -1,6 +1,8 @@
 """Rehearses every stage of a run in two updates, with its real shapes, and leaves nothing."""
 
+import contextlib
 import copy
+from datetime import timedelta
 
 from ml_collections import ConfigDict
 
@@ -8,7 +10,7 @@ from jaxllm.job import Job
 from jaxllm.model import probe
 from jaxllm.parallel import hosts
 from jaxllm.storage import Folder
-from jaxllm.training import metrics
+from jaxllm.training import metrics, run_dir
 from jaxllm.training.earlier_run import open_model
 
 _SCRATCH = ".dry-run"  # inside run_dir, so that it meets the same disk or bucket
@@ -27,7 +29,8 @@ def _summary(job: Job, step: int) -> str:
     seconds = last["step_seconds"]
     return (
         f"The dry run passed. {difference}\nAt {seconds:.3g} s each, the run's {job.steps:,} "
-        f"updates would take {job.steps * seconds / 3600:.2g} h."
+        f"updates would take {timedelta(seconds=round(job.steps * seconds))}, besides evaluations "
+        "and any pass of a frozen model beforehand."
     )
 
 
@@ -37,11 +40,19 @@ def dry_run(config: ConfigDict) -> str:
     config.run_dir, config.wandb.project, config.train.eval_every = parent.address(_SCRATCH), "", 2
     with hosts.together():
         job = Job(config)
-    hosts.from_leader(job.run_dir.clear)  # what an interrupted one left
-    for last in range(1, min(job.steps, 2) + 1):
-        with job.running(last) as step:
-            pass
-    hosts.from_leader(lambda: job.export(step))
-    summary = hosts.from_leader(lambda: _summary(job, step))
-    hosts.from_leader(job.run_dir.clear)
+    identity = job.identity
+
+    def claim() -> None:
+        stack.enter_context(run_dir.locked(parent))
+        run_dir.earlier_record(parent, identity)  # which refuses what the real run would
+        job.run_dir.clear()  # what an interrupted dry run left
+
+    with contextlib.ExitStack() as stack:
+        hosts.from_leader(claim)
+        for last in range(1, min(job.steps, 2) + 1):
+            with job.running(last) as step:
+                pass
+        hosts.from_leader(lambda: job.export(step))
+        summary = hosts.from_leader(lambda: _summary(job, step))
+        hosts.from_leader(job.run_dir.clear)
     return summary

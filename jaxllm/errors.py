@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-_ADDRESS = re.compile(r"""://(?:[^/\s]*@)?([^\s?'"]*)(?:\?[^\s'"]*)?""")
+_LOGIN = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]+:[^\s@,:]*)@")
+_QUERY = re.compile(r"""(://[^\s?'"]*)\?[^\s'"]*""")
 
 
 class UserError(Exception):
@@ -27,4 +28,4 @@ def choose[T](setting: str, name: str, options: Mapping[str, T]) -> T:
 
 def without_secrets(text: str) -> str:
     """Leaves out each address's login, and its query, which may hold a signature."""
-    return _ADDRESS.sub(r"://\1", text)
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))

@@ -12,6 +12,8 @@ from typing import Any
 
 import xxhash
 
+from jaxllm.errors import UserError
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxllm")
 EXTENSIONS: set[Path] = set()  # files with users' own objectives
 
@@ -40,6 +42,13 @@ def new_folder(path: Path) -> Iterator[Path]:
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def refuse_pointer(path: Path) -> None:
+    """A clone without Git LFS has small text files in place of the large ones."""
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise UserError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
 def hash_file(path: Path) -> str:

@@ -150,7 +150,7 @@ class Inputs:
             Patterns(entry.prompt, entry.response, entry.rejected),
             entry.filter,
             raw=entry.template == RAW,
-            on_prompt="distill" in config and config.distill.on_prompt,
+            on_prompt=self.objective.learns_prompts,
             pairs=self.objective.pairs,
             join=entry.join and not entry.part,
             part=entry.part,

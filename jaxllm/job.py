@@ -103,7 +103,7 @@ class Job(Assembly):
             shutil.rmtree(folder.local / "export")
 
     @functools.cached_property
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """Opens the data, the tasks and the weights, and has the hosts agree on them."""
         least = {
             key: min(hosts.exchange(getattr(self.hardware, key))) for key in ("memory", "host")
@@ -132,7 +132,7 @@ class Job(Assembly):
     @contextlib.contextmanager
     def running(self, last: int = 0) -> Iterator[int]:
         """Trains to the end, or up to update `last`. Then yields the update to export."""
-        config, identity, best = self.config, self._identity, self._best()
+        config, identity, best = self.config, self.identity, self._best()
         checkpoints = self.run_dir.address("checkpoints")
         with contextlib.ExitStack() as stack:
             run_id, done = hosts.from_leader(lambda: self._claim(stack, identity))

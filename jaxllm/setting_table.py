@@ -62,9 +62,9 @@ RUN = {
 MODEL = {
     "model.path": Setting(
         "",
-        "A hub name or a folder that transformers loads, also in bitsandbytes' NF4; a PEFT "
-        "adapter, which names its own base; a run folder or one of its `checkpoints/N`; or a "
-        "checkpoint of OLMo's trainer",
+        "A hub name (or `NAME@REVISION`) or a folder that transformers loads, also in "
+        "bitsandbytes' NF4; a PEFT adapter, which names its own base; a run folder or one of its "
+        "`checkpoints/N`; or a checkpoint of OLMo's trainer",
     ),
     "model.adapter": Setting("", "A PEFT adapter or a LoRA run, for the base at `model.path`"),
     "model.init": Setting(

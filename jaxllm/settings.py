@@ -45,12 +45,14 @@ def describe(config: ConfigDict) -> str:
 def public(config: ConfigDict) -> dict[str, Any]:
     """For config.json and wandb."""
 
-    def shown(value: Any) -> Any:
+    def shown(key: str, value: Any) -> Any:
         if isinstance(value, ConfigDict):
             return public(value)
+        if key == "tasks":
+            return ",".join(map(without_secrets, value.split(",")))
         return without_secrets(value) if isinstance(value, str) else value
 
-    return {key: shown(value) for key, value in config.items()}
+    return {key: shown(key, value) for key, value in config.items()}
 
 
 def validate(config: ConfigDict) -> None:

@@ -31,6 +31,7 @@ _STORAGES |= {
 _FUNCTIONS = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
 }
 _CONTAINERS = {
     **{f"collections.{k.__name__}": k for k in (collections.OrderedDict, collections.defaultdict)},

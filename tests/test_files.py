@@ -59,7 +59,7 @@ def test_files_as_people_save_them(corpus, work, monkeypatch, text):
         ('{"question": "a", "answer": null}', "the field 'answer' is missing or null"),
         ('{"title": "a"}', "cannot tell"),
         ('{"role": "user", "content": "a"}', "this is one message"),
-        ('{"messages": [{"Role": "user"}]}', "a message has no `role`"),
+        ('{"messages": [{"who": "user"}]}', "a message has no `role`"),
         ('{"Text": "a", "TEXT": "b"}', "two of the fields Text, TEXT differ only in letter case"),
         ('"text"', "expected an object"),
         ('{"question": "\\ud83d", "answer": "b"}', "the text holds half"),
@@ -101,6 +101,10 @@ SPREADSHEETS = {
     "line breaks in cells": PLAIN.replace("\r\n", "\n").replace("\n", "\r\n"),
     "spaces after commas": "question, answer\n"
     + "".join('"{question}", "{answer}"\n'.format(**row) for row in ROWS[:3]),
+    "pandas' index": ",question,answer\n"
+    + "".join('0,"{question}","{answer}"\n'.format(**x) for x in ROWS[:3]),
+    "gaps": "prompt,completion,chosen,messages,question,answer\n"
+    + "".join(',,,,"{question}","{answer}"\n'.format(**x) for x in ROWS[:3]),
     "joined": "".join(
         '\ufeffquestion,answer\n"{question}","{answer}"\n'.format(**x) for x in ROWS[:3]
     ),
@@ -124,18 +128,74 @@ def test_columns_of_ones_own_are_found_under_a_title_and_in_any_case(corpus, wor
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.csv", f"Exported on 4 January, 2027\n{PLAIN}", "among the fields Exported on"),
+        (
+            "a.csv",
+            f"Exported on 4 January, 2027\n{PLAIN}",
+            "a second header. Remove it, or the title",
+        ),
         ("a.csv", "kind,body\ntext,Hello\ntext,Bye\n", "among the fields kind, body"),
         ("a.csv", "text\nOne, two\n", "2 cells, but the header, on line 1, has 1"),
         ("a.csv", PLAIN.encode("utf-16"), "a.csv:1: not UTF-8"),
+        ("a.csv", "sentence\nOne\nText\nTwo\n", "among the fields sentence"),
+        ("a.csv", "Content\ntext\nHello\n", "a.csv:2: this looks like a second header"),
+        ("a.csv", "question,answer\nQ,A\nAnswer,Question\n", "a.csv:3: this looks like a second"),
+        ("a.csv", "prompt,chosen,rejected\nQ,['a' 'b'],c\n", "'chosen' holds a list as Python"),
+        ("a.csv", "prompt,answer\nQ,[{'role': 'assistant'}]\n", "'answer' holds a list as Python"),
+        ("a.txt", "Some text".encode("utf-16-le"), "a.txt:1: not UTF-8"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "only a Git LFS pointer"),
         ("a.xlsx", b"PK\x03\x04", "is a spreadsheet. Save it as CSV"),
     ],
-    ids=range(5),
+    ids=range(12),
 )
 def test_an_ambiguous_table_is_refused(corpus, work, name, contents, message):
     (work.path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
     with pytest.raises(UserError, match=message):
         corpus(work.path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "record"),
+    [
+        ("a.csv", 'text\n"Fields:\nquestion, answer"\n', {"text": "Fields:\nquestion, answer"}),
+        ("a.tsv", "prompt\toutput\nQ\ttext, input\n", {"prompt": "Q", "output": "text, input"}),
+    ],
+    ids=range(2),
+)
+def test_a_row_that_names_fields_is_no_header(corpus, work, name, contents, record):
+    (work.path / name).write_text(contents)
+    assert corpus(work.path / name).summary["digest"] == corpus([record]).summary["digest"]
+
+
+def test_the_filter_compares_values_and_a_rare_field_is_no_misspelling(corpus):
+    rows = [{"text": "a", "test": x} for x in (True, "TRUE", "1.0", 1, 10, "01")] + [{"text": "b"}]
+    kept = [len(corpus(rows, filter=f"test != {value}")) for value in ("true", "1", "10.0")]
+    assert kept == [5, 5, 6]
+
+
+def test_nulls_that_a_table_added_to_tools_are_dropped(corpus):
+    def listing(**properties):
+        tools = [{"name": "f", "parameters": {"properties": properties}}]
+        return corpus([ROWS[0] | {"tools": tools}]).summary["digest"]
+
+    assert listing(a={"type": "x", "enum": None}, b=None) == listing(a={"type": "x"})
+    assert listing(a={"default": None}) != listing(a={})
+
+
+def test_the_last_download_serves_while_the_server_is_out_of_reach(corpus, monkeypatch):
+    system, address = fsspec.filesystem("memory"), "memory://set/a.jsonl"
+    system.pipe_file(address, "\n".join(LINES).encode())
+    assert len(corpus(address)) == 3
+    system.rm(address)
+    with pytest.raises(UserError, match="there is no data file"):
+        corpus(address)
+
+    def offline(*args, **options):
+        raise ConnectionError("offline")
+
+    monkeypatch.setattr(type(system), "info", offline)
+    assert len(corpus(address)) == 3
+    with pytest.raises(UserError, match=r"cannot read .*: offline"):
+        corpus("memory://set/b.jsonl")
 
 
 def write_arrow(path):

@@ -216,6 +216,8 @@ def test_a_process_finds_its_place_and_its_gpus_under_slurm(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
     place = hosts._detect(1)
     assert place == ("gpu03:61447", 20, 17, (1, 4))
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "r[1-2]n[07,09]-ib,x")
+    assert hosts._detect(1).coordinator == "r1n07-ib:61447"
     assert hosts._own_gpus(*place.local) == [2, 3]
     assert hosts._own_gpus(0, 1) == list(range(8))  # one task for the node
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # bound to one by the scheduler

@@ -3,7 +3,12 @@
 import re
 import runpy
 
+from jaxllm.model.decoder import RECOMPUTE
+from jaxllm.model.export import DTYPES
+from jaxllm.objectives.divergences import DIVERGENCES
+from jaxllm.objectives.layerskip import CURVES
 from jaxllm.setting_table import SETTINGS
+from jaxllm.training.optimizer import SCHEDULES
 from tests.support import ROOT
 
 
@@ -21,6 +26,17 @@ def test_imports_point_down_the_table_in_the_manual():
 def test_the_settings_page_is_made_from_the_code():
     made = runpy.run_path(str(ROOT / "docs/make_settings.py"))["page"]()
     assert (ROOT / "docs/settings.md").read_text() == made, "Run `make docs`."
+
+
+def test_each_choice_of_a_setting_has_its_code():
+    for key, names in {
+        "optimizer.schedule": SCHEDULES,
+        "model.recompute": ["auto", *RECOMPUTE],
+        "distill.divergence": DIVERGENCES,
+        "layerskip.curve": CURVES,
+        "export.dtype": DTYPES,
+    }.items():
+        assert SETTINGS[key].range.words == f"one of {', '.join(names)}"
 
 
 def test_the_manual_names_no_setting_and_no_page_that_is_gone():

@@ -18,8 +18,8 @@ from jaxllm.batch import Shape
 from jaxllm.data.rows import lay_out
 from jaxllm.errors import UserError
 from jaxllm.files import new_folder
-from jaxllm.model import export, hub
-from jaxllm.model.architecture import read_architecture
+from jaxllm.model import export, hub, peft
+from jaxllm.model.architecture import Lora, read_architecture
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.pretrained import Pretrained
 from jaxllm.model.weights import named_values
@@ -190,6 +190,9 @@ FOLDERS = {
     "no prefix": _renamed("model.", ""),
     "the head of a tied pair": _renamed("model.embed_tokens", "lm_head"),
     "named by the config": _named_by_the_config,
+    "float64": lambda folder: edit_weights(
+        folder, lambda weights: weights.update({k: x.astype(float) for k, x in weights.items()})
+    ),
     "leftovers": _with_leftovers,
 }
 
@@ -201,6 +204,25 @@ def test_folders_as_people_have_them(work, form):
     assert_matches_transformers(round_trip(folder)[0], "llama3")
 
 
+def test_a_revision_is_fetched_and_recorded_for_peft(work, monkeypatch):
+    asked, folder = [], work.model("llama3")
+    fetch = lambda name, revision, **_: asked.append((name, revision)) or folder  # noqa: E731
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fetch)
+    model = Pretrained("owner/name@v2", "model.path")
+    model.open_weights()
+    assert set(asked) == {("owner/name", "v2")}
+    written = peft.config_files(model.base, Lora(2, 2.0, ("q_proj",)))[peft.CONFIG]
+    assert (written["base_model_name_or_path"], written["revision"]) == ("owner/name", "v2")
+    (work.path / peft.CONFIG).write_text(json.dumps(written))
+    assert peft.read_config(work.path, {})[0].path == "owner/name@v2"
+
+
+def test_a_templates_byte_order_mark_is_no_text(work, tokenizer):
+    folder = work.model("llama3")
+    (folder / "chat_template.jinja").write_text(tokenizer.chat_template, "utf-8-sig")
+    assert hub.load_tokenizer(folder).chat_template == tokenizer.chat_template
+
+
 def test_an_end_of_turn_of_several_tokens_is_exported_as_a_stop_string(work, tokenizer):
     export.describe(work.path, Pretrained(str(work.model("llama3")), ""), tokenizer, ["<eot>"])
     assert GenerationConfig.from_pretrained(work.path).stop_strings == ["<eot>"]
@@ -209,7 +231,7 @@ def test_an_end_of_turn_of_several_tokens_is_exported_as_a_stop_string(work, tok
 def test_a_cut_off_weight_file_is_named(work):
     file = work.model("llama3") / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(UserError, match=r"model\.safetensors is missing or damaged"):
+    with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
         Pretrained(str(file.parent), "model.path").open_weights()
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxllm import cli, report, train
+from jaxllm import cli, recipes, report, settings, train
 from jaxllm.parallel import hosts
 from jaxllm.training import wandb_log
 from tests.support import ROOT, ROWS, column, edit_json
@@ -50,6 +50,17 @@ def test_no_secret_reaches_a_log_the_run_folder_or_wandb(work, monkeypatch):
     assert b"train/loss" in sent.read_bytes()
     written = [*work.run_dir.rglob("*"), *(work.path / "cache").rglob("*")]
     assert [x for x in written if x.is_file() and b"SECRET" in x.read_bytes()] == []
+
+
+def test_every_address_in_a_setting_loses_its_secrets_and_nothing_else():
+    config = recipes.load("sft")
+    config.evaluation.tasks = (
+        "https://u:p@a/x.csv?key=1,piqa,s3://u:p/q@b/y.csv,hf://datasets/a/b@v2"
+    )
+    config.data.train = "zip://a.csv::https://u:p@h:81/x.zip?a=1,b"
+    shown = settings.public(config)
+    assert shown["evaluation"]["tasks"] == "https://a/x.csv,piqa,s3://b/y.csv,hf://datasets/a/b@v2"
+    assert shown["data"]["train"] == "zip://a.csv::https://h:81/x.zip"
 
 
 @pytest.fixture

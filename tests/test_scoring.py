@@ -186,6 +186,8 @@ def test_the_hubs_parquet_gives_the_same_task(work, monkeypatch, name):
         ),
         ([{"prompt": "a", "choices": ["a"], "answer": 0}], ["--tasks={}"], "two options or more"),
         ([{"prompt": "a", "entry_point": "f", "test": ""}], ["--tasks={}"], "--run_code"),
+        ([{"question": "a", "Option A": "x", "answer": "A"}], ["--tasks={}"], "like an option"),
+        ([{"Question": "a", "Answer": " "}], ["--tasks={}"], "the field 'answer' is empty"),
         ([{"input": "a"}], ["--tasks={}"], "data.jsonl:1: a task needs"),
     ],
 )

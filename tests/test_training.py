@@ -281,6 +281,8 @@ def test_a_dry_run_goes_through_every_stage_and_leaves_the_run_as_it_was(work, c
     assert "updates 1 to 1" in err and "updates 2 to 2" in err
     assert [x["step"] for x in seen[-1] if "eval_loss" in x] == [0, 2]
     assert [x["loss"] for x in seen[-1] if "loss" in x] == column(whole[:2], "loss")
+    with pytest.raises(SystemExit, match="holds a different run"):
+        train.main([*work.flags(run | {"seed": 1}), "--dry_run"])
     assert before == {x: x.is_file() and x.read_bytes() for x in work.run_dir.rglob("*")}
 
 

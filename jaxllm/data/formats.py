@@ -1,11 +1,10 @@
 """From a record of any known shape to a context and its good and bad answers."""
 
-import difflib
 import itertools
 import json
 import re
 import string
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.data.messages import Message, is_messages, read_messages, read_tools, text_of
@@ -74,8 +73,11 @@ def _fill(pattern: str, fields: Fields) -> str:
         ) from None
 
 
-def _first(names: Sequence[str], fields: Container[str]) -> str | None:
-    return next((name for name in names if name in fields), None)
+def _first(names: Sequence[str], fields: Fields) -> str | None:
+    """One that is empty comes last: it may be a table's gap."""
+    return min(
+        (name for name in names if name in fields), key=lambda x: fields[x] == "", default=None
+    )
 
 
 def _turns(value: Any, name: str, role: str) -> Turns:
@@ -88,7 +90,7 @@ def _context(fields: Fields, pattern: str) -> tuple[str, Turns]:
     """The names of what was found, and its turns."""
     if pattern:
         return "data.prompt", _turns(_fill(pattern, fields), "", "user")
-    if name := _first(_CONVERSATIONS, fields):
+    if (name := _first(_CONVERSATIONS, fields)) and fields[name] != "":
         return name, read_messages(fields[name], f"the field {name!r}")
     if not (names := [name for name in _PROMPTS if name in fields]):
         return "", []
@@ -97,7 +99,7 @@ def _context(fields: Fields, pattern: str) -> tuple[str, Turns]:
     # No part of a prompt is left out, but `prompt` is often the others put together.
     parts = {name: text_of(fields[name], f"the field {name!r}") for name in names}
     whole = parts.get("prompt", "")
-    used = {name: part for name, part in parts.items() if name == "prompt" or part not in whole}
+    used = {name: x for name, x in parts.items() if x and (name == "prompt" or x not in whole)}
     history = fields.get("history") or []
     if not isinstance(history, list) or any(
         type(pair) is not list or len(pair) != 2 for pair in history
@@ -134,7 +136,8 @@ def _transcripts(texts: list[str], raw: bool) -> list[Turns]:
         return [read_messages(transcript, "a transcript") for transcript in turns]
     shared = texts[0][: _common(texts)]
     before, speaker, _ = shared.rpartition("\n\nAssistant:")
-    prompt = before + speaker if speaker else re.sub(r"\s?\S*\Z", "", shared, count=1)
+    # Up to the last white space. Searching from the left would take quadratic time.
+    prompt = before + speaker if speaker else re.sub(r"\A\S*\s?", "", shared[::-1])[::-1]
     if not prompt:
         raise UserError("there is no prompt, and the answers do not start alike. Set data.prompt.")
     return [_turns(prompt, "", "user") + _turns(t[len(prompt) :], "", "assistant") for t in texts]
@@ -187,8 +190,9 @@ def read_record(record: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
     gaps = (None, "") if any(record.get(name) for name in _TEXTS) else (None,)
     fields = {name: x for name, x in record.items() if x == x and x not in gaps}
     source, context = _context(fields, patterns.prompt)
-    names = next((pair for pair in _PREFERENCES if fields.keys() & pair), None)
     response, text = _first(_RESPONSES, fields), _first(_TEXTS, fields)
+    filled = {name for name, x in fields.items() if x != "" or not response}
+    names = next((pair for pair in _PREFERENCES if filled & {*pair}), None)
     finished = source in _CONVERSATIONS and (not context or context[-1]["role"] == "assistant")
     good: list[Turns] = []
     bad: list[Turns] | None = None
@@ -210,11 +214,13 @@ def read_record(record: Fields, patterns: Patterns, raw: bool) -> Dialogue | str
         shape, good = response, [_turns(fields[response], response, "assistant")]
     elif source in _CONVERSATIONS:
         shape, good, context = "", [context], []
-    elif text == "content" and is_messages(fields):
+    elif text == "content" and fields.get("role") in ("system", "user", "assistant"):
         raise UserError("this is one message. A record holds a list of them, in `messages`.")
     elif text and not patterns.prompt:
         return text_of(fields[text], f"the field {text!r}")
-    elif null := _first((*_RESPONSES, *_PROMPTS, *_CONVERSATIONS, *_TEXTS), record.keys() - fields):
+    elif null := _first(
+        (*_RESPONSES, *_PROMPTS, *_CONVERSATIONS, *_TEXTS), dict.fromkeys(record.keys() - fields)
+    ):
         raise UserError(f"the field {null!r} is missing or null.")
     else:
         raise UserError(
@@ -250,6 +256,14 @@ def read_prompt(record: Fields, system: str = "") -> tuple[Turns, list[dict[str,
     return _system(fields, turns, system) + turns, _tools(fields)
 
 
+def _plain(value: Any) -> Any:
+    """For comparing: tables spell true as True or TRUE, and 1 as 1.0."""
+    text = value if isinstance(value, str) else json.dumps(value, default=str).strip('"')
+    if re.fullmatch(r"-?(0|[1-9]\d*)\.\d+", text):
+        return text.rstrip("0").removesuffix(".")
+    return text.lower() if text.lower() in ("true", "false") else "null" if text == "None" else text
+
+
 def filter_parts(rule: str) -> list[str]:
     """The field, the operator and the value."""
     return [part.strip() for part in [*re.split("(==|!=)", rule, maxsplit=1), "", ""][:3]]
@@ -265,19 +279,14 @@ def row_filter(rule: str) -> Callable[[Fields, set[str]], Fields | None]:
     name, operator, value = filter_parts(rule)
     if not (name and operator):
         raise UserError(f"data.filter is {rule!r}; write 'field == value' or 'field != value'.")
-    value = value.strip("'\"")
+    wanted = _plain(value.strip("'\""))
 
     def apply(fields: Fields, notes: set[str]) -> Fields | None:
         if name not in fields:
-            if near := difflib.get_close_matches(name, fields, 1, 0.75):
-                raise UserError(f"data.filter names {name!r}, but the field is {near[0]!r}.")
             notes.add(f"kept, since they lack data.filter's field {name!r}")
             return fields
         found = fields[name]
-        equal = value == str(found) or (
-            not isinstance(found, str) and value == json.dumps(found, default=str)
-        )
-        if equal != (operator == "=="):
+        if (_plain(found) == wanted) != (operator == "=="):
             return None
         return fields | {"label": _Filtered(found)} if name == "label" else fields
 

@@ -1,6 +1,7 @@
 """Brings OpenAI's and ShareGPT's messages into the one form that chat templates expect."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from jaxllm.data import limits
@@ -70,14 +71,15 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
 
 def is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+    return isinstance(first, dict) and any(str(key).lower() in ("role", "from") for key in first)
 
 
 def read_messages(value: Any, what: str) -> list[Message]:
     messages: list[Message] = []
     unanswered: list[str] = []
     calls_made = 0
-    for turn in _objects(value, what):
+    for written in _objects(value, what):
+        turn = {str(key).lower(): x for key, x in written.items()}
         if not is_messages(turn):
             raise UserError(f"a message has no `role` or `from`, but {', '.join(turn)}.")
         speaker = str(turn.get("role") or turn.get("from")).lower()
@@ -111,8 +113,19 @@ def read_messages(value: Any, what: str) -> list[Message]:
     return messages
 
 
+def without_nulls(value: Any, meant: Container[str] = ()) -> Any:
+    """Arrow gives a struct every member that any row has, and `datasets` writes those to JSON."""
+    if isinstance(value, dict):
+        return {
+            key: without_nulls(x, meant)
+            for key, x in value.items()
+            if x is not None or key in meant
+        }
+    return [without_nulls(x, meant) for x in value] if isinstance(value, list) else value
+
+
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools = _objects(value, "`tools`") if value else []
+    tools = without_nulls(_objects(value, "`tools`"), ("default", "const")) if value else []
     return [t if "function" in t else {"type": "function", "function": t} for t in tools]
 
 

@@ -3,6 +3,7 @@
 import glob
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def _pairs(node: Any, what: str) -> dict[str, Any]:
     if not isinstance(node, yaml.MappingNode) or not node.value:
         raise UserError(f"{what} must be a mapping, such as `web: {{path: web.jsonl, weight: 3}}`.")
     keys = [str(key.value) for key, _ in node.value]
-    if twice := next((key for key in keys if keys.count(key) > 1), None):
+    if twice := next((key for key, count in Counter(keys).items() if count > 1), None):
         raise UserError(f"{what} has {twice} twice.")
     own = {key: value for key, (_, value) in zip(keys, node.value, strict=True)}
     if (
@@ -78,10 +79,10 @@ def _entry(node: Any, default: Entry, folder: Path, what: str) -> Entry:
     for key in fields.keys() & {"path", "label_mask"}:
         # Relative to the file, unless nothing by that name lies there: it may be a hub data set.
         beside = folder / fields[key]
-        if fields[key] and (
-            beside.exists() or glob.glob(fields[key], root_dir=folder, recursive=True)
-        ):
+        if fields[key] and beside.exists():
             fields[key] = str(beside)
+        elif fields[key] and glob.glob(fields[key], root_dir=folder, recursive=True):
+            fields[key] = str(Path(glob.escape(str(folder)), fields[key]))
     if (path := Path(fields["path"])).suffix.lower() in _SUFFIXES or pickled.is_pickle(path):
         raise UserError(f"{what}: {path} holds several sources, so it cannot be one of a mixture.")
     return default._replace(**fields)

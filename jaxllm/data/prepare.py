@@ -1,6 +1,7 @@
 """Turns data files into a corpus, once for each combination of files, tokenizer and settings."""
 
 import contextlib
+import difflib
 import functools
 import itertools
 import logging
@@ -12,6 +13,7 @@ from jaxllm import progress
 from jaxllm.data import pickled, readers, sources, token_files, transforms, windows
 from jaxllm.data.corpus import Chunk, Corpus, write_corpus
 from jaxllm.data.encoder import Encoder, Rules, starts_with_text
+from jaxllm.data.formats import filter_parts
 from jaxllm.data.sources import Source
 from jaxllm.data.windows import Documents, Windows
 from jaxllm.data.workers import Workers
@@ -31,13 +33,24 @@ def _counted[T: (Chunk, Documents)](chunks: Iterable[T], what: str) -> Iterator[
             yield chunk
 
 
+def _read(file: Source, rules: Rules) -> Iterator[readers.Record]:
+    if rules.part:
+        records = pickled.read_records(file, rules.part)
+    else:
+        records = readers.as_written(file, rules.names)
+    records = transforms.transformed(records, rules.transform) if rules.transform else records
+    return readers.respelled(records, rules.names)
+
+
 def _records(files: Sequence[Source], rules: Rules) -> Iterator[readers.Record]:
-    for file in files:
-        if rules.part:
-            records = pickled.read_records(file, rules.part)
-        else:
-            records = readers.read_records(file, rules.names)
-        yield from transforms.transformed(records, rules.transform) if rules.transform else records
+    """Records without the filter's field pass it, so a misspelt one would let all through."""
+    field, found, fields = filter_parts(rules.filter)[0], False, dict[str, Any]()
+    for record in (record for file in files for record in _read(file, rules)):
+        fields = record.fields or fields
+        found = found or field in fields
+        yield record
+    if field and not found and (near := difflib.get_close_matches(field, fields, 1, 0.75)):
+        raise UserError(f"data.filter names {field!r}, but the field is {near[0]!r}.")
 
 
 def _groups(files: Sequence[Source]) -> list[list[Source]]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from fsspec.core import OpenFile, get_compression
@@ -12,11 +12,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from jaxllm.data import limits, tables
 from jaxllm.data.formats import NAMES, Fields
+from jaxllm.data.messages import without_nulls
 from jaxllm.data.sources import SPREADSHEETS, Source
 from jaxllm.errors import UserError
 
 _BLOCK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a byte order mark inside
+_NOT_TEXT = "not UTF-8 text. Save it as UTF-8 or, if it is Parquet or compressed, name it so."
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
 
 type Rows = Iterator[tuple[Fields, str]]  # each with its place
@@ -37,7 +39,7 @@ class Record(NamedTuple):
         try:
             yield
         except UserError as error:
-            raise UserError(f"{self.place}: {error}") from None
+            raise UserError(f"{self.place}: {str(error)[:1000]}") from None
         except UnicodeEncodeError:
             raise UserError(f"{self.place}: the text holds half of a surrogate pair.") from None
         except RecursionError:
@@ -103,16 +105,11 @@ def _text(file: IO[str], name: str) -> Iterator[Record]:
     blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), "")
     block, line, opens = next(blocks, ""), 1, True
     while block:
+        if opens and block.count("\0") > len(block) // 10:  # such as UTF-16
+            raise UserError(f"{name}:1: {_NOT_TEXT}")
         following = next(blocks, "")
         yield Record({"text": block}, f"{name}:{line}", len(block), opens, not following)
         block, line, opens = following, line + block.count("\n"), False
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives a struct every member that any row has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _batches(source: Source) -> Iterator[Any]:
@@ -134,33 +131,46 @@ def _batches(source: Source) -> Iterator[Any]:
 def _columnar(source: Source) -> Rows:
     rows = (row for batch in _batches(source) for row in batch.to_pylist())
     for number, fields in enumerate(rows, 1):
-        yield _without_nulls(fields), f"{source.name}, row {number}"
+        yield without_nulls(fields), f"{source.name}, row {number}"
 
 
-def _records(rows: Rows, names: dict[str, str]) -> Iterator[Record]:
-    """`names` has the spelling that we look for, by its lower case."""
+def _measured(rows: Rows) -> Iterator[Record]:
+    for fields, place in rows:
+        with Record(fields, place).blamed():
+            size = limits.measured(fields)
+        yield Record(fields, place, size)
+
+
+def _known(names: Collection[str]) -> dict[str, str]:
+    """The spellings that we look for, by their lower case."""
+    return {name.lower(): name for name in (*NAMES, *names)}
+
+
+def respelled(records: Iterable[Record], names: Collection[str]) -> Iterator[Record]:
+    """So that the usual fields, and those in `names`, are found in any letter case."""
+    known = _known(names)
 
     @functools.lru_cache(64)
-    def respelled(keys: tuple[str, ...]) -> list[str]:
-        wanted = (names.get(key.strip().lower(), key) for key in keys)
-        spelled = [old if new in keys else new for old, new in zip(keys, wanted, strict=True)]
+    def spell(keys: tuple[str, ...]) -> list[str]:
+        present, wanted = set(keys), (known.get(str(key).strip().lower(), key) for key in keys)
+        spelled = [old if new in present else new for old, new in zip(keys, wanted, strict=True)]
         if len(set(spelled)) < len(keys):
             raise UserError(f"two of the fields {', '.join(keys)} differ only in letter case.")
         return spelled
 
-    for fields, place in rows:
-        with Record(fields, place).blamed():
-            size, keys = limits.measured(fields), respelled(tuple(fields))
-        yield Record(dict(zip(keys, fields.values(), strict=True)), place, size)
+    for record in records:
+        with record.blamed():
+            keys = spell(tuple(record.fields))
+        yield record._replace(fields=dict(zip(keys, record.fields.values(), strict=True)))
 
 
 def read_records(source: Source, names: Collection[str] = ()) -> Iterator[Record]:
-    """Goes by the suffix, and takes any that it does not know for JSON.
+    return respelled(as_written(source, names), names)
 
-    The usual fields, and those in `names`, are found in any letter case.
-    """
+
+def as_written(source: Source, names: Collection[str]) -> Iterator[Record]:
+    """Goes by the suffix, and takes any that it does not know for JSON. `names` mark a header."""
     path, kind = str(source.path), source.kind
-    known = {name.lower(): name for name in (*NAMES, *names)}
     opened: Callable[..., Any] = functools.partial(
         OpenFile, LocalFileSystem(), path, "rt", get_compression(path, "infer")
     )
@@ -168,22 +178,24 @@ def read_records(source: Source, names: Collection[str] = ()) -> Iterator[Record
         raise UserError(f"{source.name} is a spreadsheet. Save it as CSV, in UTF-8.")
     try:
         if kind in (".parquet", ".arrow"):
-            yield from _records(_columnar(source), known)
+            yield from _measured(_columnar(source))
             return
         with opened(encoding="utf-8-sig") as file:
             if kind == ".txt":
                 yield from _text(file, source.name)
             elif kind in _DELIMITERS:
-                yield from _records(tables.read(file, source.name, known, _DELIMITERS[kind]), known)
+                yield from _measured(
+                    tables.read(file, source.name, _known(names), _DELIMITERS[kind])
+                )
             else:
-                yield from _records(_json(file, source.name), known)
+                yield from _measured(_json(file, source.name))
     except UnicodeDecodeError:
         with opened(encoding="utf-8", errors="surrogateescape") as file:
             blocks, line = iter(lambda: file.read(_BLOCK), ""), 1
             while not (wrong := re.search("[\udc80-\udcff]", block := next(blocks))):
                 line += block.count("\n")
         line += block.count("\n", 0, wrong.start())
-        raise UserError(f"{source.name}:{line}: not UTF-8 text; save the file as UTF-8.") from None
+        raise UserError(f"{source.name}:{line}: {_NOT_TEXT}") from None
     except UserError:
         raise
     except Exception as error:  # each codec has errors of its own

@@ -1,6 +1,7 @@
 """From what the user names (a file, folder, glob, address or hub data set) to local files."""
 
 import glob
+import json
 import logging
 import re
 from pathlib import Path, PurePosixPath
@@ -10,8 +11,8 @@ import fsspec
 from filelock import FileLock
 from fsspec.utils import compressions
 
-from jaxllm.errors import UserError
-from jaxllm.files import digest_of, new_folder
+from jaxllm.errors import UserError, without_secrets
+from jaxllm.files import digest_of, new_folder, refuse_pointer, write_text
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +22,21 @@ SUFFIXES = (
 )
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 _NOT_DATA = re.compile(
-    r"(^|/)([._~]|(readme|license)\.|(dataset_\w+|state)\.json$|cache-\w+\.arrow$)", re.I
+    r"(^|/)([._]|(readme|license)\.|(dataset_\w+|state)\.json$|cache-\w+\.arrow$)", re.I
 )
 _SPLITS = {
-    "data.train": ("train",),
-    "data.eval": ("validation", "valid", "val", "dev", "eval", "test"),
+    "data.train": ("train", "training", "trainset"),
+    "data.eval": (
+        "validation",
+        "valid",
+        "val",
+        "dev",
+        "eval",
+        "evaluation",
+        "test",
+        "testing",
+        "testset",
+    ),
 }
 _VERSIONS = ("etag", "blob_id", "generation", "mtime", "last-modified", "lastmodified")
 
@@ -64,7 +75,7 @@ def _list(system: Any, path: str, setting: str) -> list[str]:
         return sorted(filter(system.isfile, system.glob(path))) if glob.has_magic(path) else []
     inside = [name.removeprefix(path).lstrip("/") for name in sorted(system.find(path))]
     data = [name for name in inside if kind_of(name) in SUFFIXES and not _NOT_DATA.search(name)]
-    used = _split(data, setting)
+    used = _split([name for name in data if kind_of(name) != ".arrow"] or data, setting)  # a copy
     shown = ", ".join(used[:6]) + ", ..." * (len(used) > 6)
     log.info(f"{setting}: reading {len(used)} of the folder's {len(inside)} files: {shown}")
     return [f"{path}/{name}" for name in used]
@@ -76,7 +87,7 @@ def _download(system: Any, path: str, cache_dir: Path) -> Source:
     info = {key.lower(): value for key, value in system.info(path).items()}
     version = [info[key] for key in _VERSIONS if info.get(key)]
     folder = cache_dir / "downloads" / digest_of([name, info.get("size"), version])
-    name = name.partition("?")[0]  # the query may hold a signature
+    name = without_secrets(name)
     file = "data" + "".join(PurePosixPath(name).suffixes[-2:])
     with FileLock(folder.with_suffix(".lock")):
         if not (version and folder.exists()):
@@ -85,17 +96,39 @@ def _download(system: Any, path: str, cache_dir: Path) -> Source:
     return Source(name, folder / file)
 
 
+def _fetched(system: Any, path: str, setting: str, cache_dir: Path) -> list[Source]:
+    """Where the server is out of reach, the last copies serve, so that a run can resume."""
+    memo = cache_dir / "downloads" / f"{digest_of([system.unstrip_protocol(path), setting])}.json"
+    try:
+        if not (paths := _list(system, path, setting)):
+            system.info(path)  # the listing hides the reason
+        sources = [_download(system, path, cache_dir) for path in paths]
+    except FileNotFoundError:
+        return []
+    except Exception as error:
+        if not memo.exists():
+            raise
+        log.warning(f"{setting}: using the earlier download. ({str(error)[:200]})")
+        return [Source(name, cache_dir / file) for name, file in json.loads(memo.read_bytes())]
+    if sources:
+        write_text(
+            memo, json.dumps([(x.name, str(x.path.relative_to(cache_dir))) for x in sources])
+        )
+    return sources
+
+
 def find(address: str, setting: str, cache_dir: Path) -> list[Source]:
     like_a_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", address) and not glob.has_magic(address)
     on_hub = like_a_hub_name and kind_of(address) not in SUFFIXES
     on_hub = on_hub and not Path(address).parent.exists()
     try:
         system, path = fsspec.url_to_fs(f"hf://datasets/{address}" if on_hub else address)
-        paths = _list(system, path, setting)
         if "file" in system.protocol:
-            sources = [Source(path, Path(path)) for path in paths]
+            sources = [Source(path, Path(path)) for path in _list(system, path, setting)]
         else:
-            sources = [_download(system, path, cache_dir) for path in paths]
+            sources = _fetched(system, path, setting, cache_dir)
+        for source in sources:
+            refuse_pointer(source.path)
     except Exception as error:  # each file system has errors of its own
         raise UserError(f"{setting}: cannot read {address}: {error}") from None
     if not sources:

@@ -1,6 +1,7 @@
 """From a task's name, or its file, to the task. None of it touches a device."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -32,6 +33,7 @@ HUB = {
     "gsm8k": ("openai/gsm8k", "main/test"),
     "humaneval": ("openai/openai_humaneval", "*/test"),
 }
+_OPTION = re.compile(r"B|(?i:(option|choice)[ _]?\w)")
 
 
 def _stem(address: str) -> str:
@@ -110,6 +112,11 @@ class Wanted(NamedTuple):
         if name == "humaneval" or "entry_point" in fields:
             self._require_consent(name)
             return tasks.code(some, prompter, self.max_new_tokens)
+        if unread := next(filter(_OPTION.fullmatch, fields), None):
+            raise UserError(
+                f"{opening.place}: {unread!r} looks like an option. Give each question two or "
+                "more, in `choices` or in the columns A, B, ..."
+            )
         if name == "gsm8k" or "answer" in fields:
             return tasks.exact_match(some, prompter, self.max_new_tokens)
         if not fields & {"text", "content"}:

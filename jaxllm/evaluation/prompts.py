@@ -24,7 +24,7 @@ def _records(source: Source) -> Iterator[Record]:
         return read_records(source)
     lines = "".join(block.fields["text"] for block in read_records(source)).split("\n")
     return (
-        Record({"prompt": line}, f"{source.name}:{number}", len(line))
+        Record({"prompt": line.lstrip("\ufeff")}, f"{source.name}:{number}", len(line))
         for number, line in enumerate(lines, 1)
         if line.strip()
     )

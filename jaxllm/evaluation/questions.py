@@ -11,7 +11,21 @@ from jaxllm.data.messages import parsed, text_of
 from jaxllm.errors import UserError
 
 LISTS = ("choices", "options", "endings")  # of the options, in a user's own task
-FIELDS = (*LISTS, "query", "gold", "answerKey", "test", "entry_point")  # beside training's
+FIELDS = (  # that tasks have, beside those of training data
+    *(*LISTS, "query", "gold", "answerKey", "test", "entry_point", "goal", "sol1", "sol2", "ctx"),
+    *("ctx_a", "ctx_b", "activity_label", "sentence", "option1", "option2", "question_stem"),
+    *("support", "distractor1", "distractor2", "distractor3", "correct_answer", "premise"),
+    *(
+        "choice1",
+        "choice2",
+        "sentence1",
+        "sentence2",
+        "hypothesis",
+        "answerA",
+        "answerB",
+        "answerC",
+    ),
+)
 
 
 class Question(NamedTuple):
@@ -159,7 +173,7 @@ def _own(e: Entry) -> Question:
         given, options = e.value(listed := e.first(*LISTS)), e.texts(listed)
     options = [text.removeprefix(" ") for text in options]
     name, numbers = e.first("answer", "label", "gold"), list(map(str, range(len(options))))
-    ways = [numbers, list(string.ascii_uppercase)]
+    ways = [numbers, list(string.ascii_uppercase), lettered]
     # A JSON number is an index, unless the options are numbers too.
     if isinstance(e.value(name), str) or (isinstance(given, list) and e.value(name) in given):
         ways.append([text.strip() for text in options])

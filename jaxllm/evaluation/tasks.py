@@ -165,6 +165,8 @@ def exact_match(records: Iterable[Record], prompter: Prompter, max_new_tokens: i
     def read(entry: Entry) -> tuple[Ids, list[str]]:
         several = isinstance(entry.value("answer"), list)
         answers: Sequence[str] = entry.texts("answer") if several else [entry["answer"]]
+        if not (answers and all(map(str.strip, answers))):
+            raise UserError("the field 'answer' is empty.")
         return prompter.chat(entry.fields), [text.rpartition("####")[2].strip() for text in answers]
 
     questions = _each(records, read)

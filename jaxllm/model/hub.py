@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import errors
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from jaxllm.errors import UserError
+from jaxllm.files import refuse_pointer
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    *_VOCABULARIES,
     "tokenizer_config.json",
-    "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
@@ -50,29 +51,42 @@ class _Bar(tqdm):
         return self.format_dict["elapsed"] >= self.delay and super().display(*args, **kwargs)
 
 
+def split_revision(path: str) -> tuple[str, str | None]:
+    """A hub name may end in @ and a branch, a tag or a commit."""
+    name, _, revision = (path, "", "") if Path(path).expanduser().is_dir() else path.partition("@")
+    return name, revision or None
+
+
 def locate(path: str, setting: str, more: Sequence[str] = ()) -> Path:
     """The model's folder. From the hub come its small files, and `more`."""
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
     patterns = [*_SMALL_FILES, *more]
+    name, revision = split_revision(path)
     try:
-        return Path(
-            huggingface_hub.snapshot_download(path, allow_patterns=patterns, tqdm_class=_Bar)
-        )
+        options = {"revision": revision, "allow_patterns": patterns, "tqdm_class": _Bar}
+        return Path(huggingface_hub.snapshot_download(name, **options))  # type: ignore[call-overload]
     except Exception as error:  # the client raises its own, its HTTP library's and built-in types
         reason = str(error).strip().partition("\n")[0]
+        unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        advice = " Check the name; a gated model needs `hf auth login`." * unknown
         raise UserError(
-            f"{setting}: {path} is not a folder, and the hub does not serve it. Check the name; "
-            f"a gated model needs `hf auth login`. ({reason})"
+            f"{setting}: {path} is not a folder, and cannot be had from the hub.{advice} ({reason})"
         ) from None
+
+
+def _holding(folder: Path) -> str:
+    names = sorted(path.name for path in folder.glob("[!.]*"))
+    return f"; it holds {', '.join(names[:12]) or 'nothing'}"
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        refuse_pointer(path)
         contents = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise UserError(f"{path.parent} has no {path.name}.") from None
+        raise UserError(f"{path.parent} has no {path.name}{_holding(path.parent)}.") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(contents, dict):
@@ -88,29 +102,34 @@ def weight_entry(folder: Path, named: str | None = None) -> Path | None:
 def weight_files(path: str, setting: str, named: str | None) -> list[Path]:
     """Pickled weights are fetched only if there are no others. config.json may have `named` one."""
     for patterns in [[named, "*.safetensors"]] if named else [WEIGHT_FILES, _PICKLED_FILES]:
-        if entry := weight_entry(locate(path, setting, patterns), named):
+        if entry := weight_entry(folder := locate(path, setting, patterns), named):
             if entry.suffix != ".json":
                 return [entry]
             if not isinstance(shards := read_json(entry).get("weight_map"), dict):
                 raise UserError(f"{entry} has no weight_map.")
             return sorted({entry.parent / str(name) for name in shards.values()})
-    raise UserError(f"{path} has no {named or ', '.join(_ENTRIES[:-1]) + ' or its index'}.")
+    wanted = named or "model.safetensors or pytorch_model.bin, and no index of their shards"
+    raise UserError(f"{path} has no {wanted}{_holding(folder)}.")
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    )
+    return any((folder / name).exists() for name in _VOCABULARIES)
 
 
 def load_tokenizer(folder: Path, config: Any = None) -> Any:
     """The model's type can change how text is split, so an adapter's folder needs its `config`."""
     if not has_tokenizer(folder):
         raise UserError(f"{folder} has no tokenizer.json.")
+    refuse_pointer(next(filter(Path.exists, (folder / name for name in _VOCABULARIES))))
     try:
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the Rust library raises plain Exception
         raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UserError(f"The tokenizer in {folder} has no vocabulary; its file may be empty.")
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+    return tokenizer
 
 
 def read_template(source: str, setting: str) -> str | dict[str, str]:

@@ -77,8 +77,9 @@ def read_config(folder: Path, tensors: Tensors) -> tuple[Base, Lora]:
     targets = {name.split(".")[-3] for name in tensors if name.endswith(".lora_A.weight")}
     note = hub.read_json(folder / NOTE) if (folder / NOTE).exists() else {}
     beside = hub.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    path, revision = config.get("base_model_name_or_path") or "", config.get("revision")
     base = Base(
-        config.get("base_model_name_or_path") or "",
+        path + (f"@{revision}" if revision and not Path(path).is_dir() else ""),
         note.get("overrides", {}),
         Nf4(**note["nf4"]) if note.get("nf4") else bnb.declared(beside),
         note.get("fingerprint", {}),
@@ -96,11 +97,13 @@ def read(name: str, folder: Path) -> Adapter:
 
 def config_files(base: Base, lora: Lora) -> dict[str, dict[str, Any]]:
     """The contents of the JSON files, by name."""
+    path, revision = hub.split_revision(base.path)
     return {
         CONFIG: {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base.path,
+            "base_model_name_or_path": path,
+            "revision": revision,
             "r": lora.rank,
             "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
             "lora_dropout": lora.dropout,

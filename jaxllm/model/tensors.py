@@ -16,11 +16,12 @@ from safetensors import SafetensorError, safe_open
 
 from jaxllm import torch_files
 from jaxllm.errors import UserError
+from jaxllm.files import refuse_pointer
 from jaxllm.model import nf4
 from jaxllm.model.weights import Maker, Weight
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_TYPES = FLOATS | {"U8": "uint8"}
+_TYPES = FLOATS | {"F64": "float64", "U8": "uint8"}
 WHOLE = (slice(None),)
 
 type Index = tuple[slice, ...]
@@ -76,17 +77,20 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             return {name: _stored(path, file.tell(), header[name]) for name in checked.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"{path} is missing or damaged: {error}. In a git clone, run `git lfs pull`."
-        ) from None
+        raise UserError(f"{path} is damaged: {error}") from None
 
 
 def in_file(path: Path) -> dict[str, Tensor]:
+    if not path.exists():
+        raise UserError(f"{path} is missing.")
+    refuse_pointer(path)
     if path.suffix == ".safetensors":
         return _safetensors(path)
     stored = torch_files.load(path)
     if not (isinstance(stored, dict) and all(isinstance(x, np.ndarray) for x in stored.values())):
-        raise UserError(f"{path} holds no named tensors.")
+        raise UserError(
+            f"{path} holds no named tensors, or is in the format from before PyTorch 1.6."
+        )
     return {str(name): tensor for name, tensor in stored.items()}
 
 
@@ -97,8 +101,11 @@ def check(tensors: Tensors, weights: Iterable[Weight], owner: str) -> list[str]:
         expected = weight.shape[weight.stacked :]
         for name in dict.fromkeys(weight.tensor_names):
             if (tensor := others.pop(name, None)) is None:
-                raise UserError(f"{owner} lacks the tensor {name}.")
-            if str(tensor.dtype) not in FLOATS.values() or tensor.shape != expected:
+                alike = (
+                    f", but has {key}" for key in others if key.endswith(name.partition(".")[2])
+                )
+                raise UserError(f"{owner} lacks the tensor {name}{next(alike, '')}.")
+            if "float" not in str(tensor.dtype) or tensor.shape != expected:
                 raise UserError(
                     f"{owner}: {name} is {tensor.dtype} {tensor.shape}, but the config implies "
                     f"floats of shape {expected}."

@@ -48,6 +48,10 @@ class Objective:
         return False
 
     @property
+    def learns_prompts(self) -> bool:
+        return False
+
+    @property
     def shares_prefixes(self) -> bool:
         return True
 

@@ -26,11 +26,15 @@ class Distill(Objective):
     teacher_temperature: float
     skew: float
     tail_mass: float
+    on_prompt: bool = False
 
     @classmethod
     def build(cls, models: Sequence[Architecture], **settings: Any) -> Self:
-        del settings["on_prompt"]  # the data's targets see to that
         return cls(min(arch.vocabulary for arch in models), **settings)
+
+    @property
+    def learns_prompts(self) -> bool:
+        return self.on_prompt
 
     def metrics(self, step: int | None = 0) -> tuple[str, ...]:
         return (*super().metrics(step), "cross_entropy", "divergence")

@@ -1,12 +1,12 @@
 """Several hosts as one job: finding each other, agreeing, and stopping together."""
 
 import contextlib
-import errno
 import ipaddress
 import itertools
 import json
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -49,6 +49,21 @@ def _slurm_neighbours(env: Mapping[str, str]) -> int:
     return counts[int(env["SLURM_NODEID"])]
 
 
+def _coordinator(kind: Any, timeout: int) -> str:
+    try:
+        address = kind.get_coordinator_address(timeout, os.environ.get("JAX_COORDINATOR_PORT"))
+    except RuntimeError as error:  # under Open MPI 5, JAX needs mpi4py
+        raise UserError(
+            "The coordinator is unknown. Set JAX_COORDINATOR_ADDRESS=HOST:PORT, as launch/mpi.sh "
+            f"does. ({error})"
+        ) from None
+    if kind is not clusters.SlurmCluster:
+        return address
+    # JAX would cut gpu[01-04]-ib off at the bracket.
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"]).split(",")[0]
+    return f"{first}:{address.rpartition(':')[2]}"
+
+
 def _detect(timeout: int) -> Place | None:
     """Asks the one scheduler that the environment names. MPI comes first: it may run in Slurm."""
     env, local = os.environ, None
@@ -67,11 +82,11 @@ def _detect(timeout: int) -> Place | None:
             return None
         count, number = kind.get_process_count(), kind.get_process_id()
         if kind is clusters.SlurmCluster:
+            count = int(env["SLURM_STEP_NUM_TASKS"])
             local = [int(env["SLURM_LOCALID"]), _slurm_neighbours(env)]
     if count == 1:
         return None
-    address = env.get("JAX_COORDINATOR_ADDRESS")
-    address = address or kind.get_coordinator_address(timeout, env.get("JAX_COORDINATOR_PORT"))
+    address = env.get("JAX_COORDINATOR_ADDRESS") or _coordinator(kind, timeout)
     if local and local[1] == count:  # one machine, so nothing need listen beyond it
         address = f"127.0.0.1:{address.rpartition(':')[2]}"
     return Place(address, count, number, local and (local[0], local[1]))  # type: ignore[arg-type]
@@ -100,14 +115,27 @@ def _listening_address(name: str, port: int) -> str | None:
         number = str(address[0])
         if ipaddress.ip_address(number).is_loopback and name not in (number, "localhost"):
             continue
-        try:
-            socket.create_server(address, family=family).close()
-        except OSError as error:
-            if error.errno != errno.EADDRNOTAVAIL:  # as behind address translation
-                raise UserError(f"The coordinator cannot use port {port}: {error}.") from None
-        else:
+        with contextlib.suppress(OSError):  # behind address translation, it is not ours
+            socket.create_server((number, 0), family=family).close()
             return f"[{number}]:{port}" if family == socket.AF_INET6 else f"{number}:{port}"
     return None
+
+
+def _claim(name: str, port: int) -> str | None:
+    """Where the coordinator is to listen. If the port were taken, JAX would abort the process."""
+    address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or _listening_address(name, port)
+    if not address:
+        log.warning(
+            "The coordinator's name gives no network address of this machine, so it listens on "
+            "all. JAX_COORDINATOR_BIND_ADDRESS=IP:PORT names one."
+        )
+    number = (address or "127.0.0.1:").rpartition(":")[0].strip("[]")
+    try:
+        family = socket.AF_INET6 if ":" in number else socket.AF_INET
+        socket.create_server((number, port), family=family).close()
+    except OSError as error:
+        raise UserError(f"The coordinator cannot use port {port}: {error}.") from None
+    return address
 
 
 def _reach(name: str, port: int, timeout: int) -> None:
@@ -141,14 +169,10 @@ def connect(coordinator: str | None, processes: int | None, process: int | None,
         raise UserError(f"The coordinator is {place.coordinator!r}; write HOST:PORT.")
     if not 0 <= place.process < place.processes:
         raise UserError(f"--process_id must be from 0 to {place.processes - 1}.")
-    name, listening = name.strip("[]"), os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    meet = name.strip("[]"), int(port)
+    listening = None if place.process else _claim(*meet)
     if place.process:
-        _reach(name, int(port), wait)
-    elif not (listening := listening or _listening_address(name, int(port))):
-        log.warning(
-            f"{name} gives no network address of this machine, so the coordinator listens on all. "
-            "JAX_COORDINATOR_BIND_ADDRESS=IP:PORT names one."
-        )
+        _reach(*meet, wait)
     jax.config.update("jax_enable_preemption_service", False)  # `stop_requests` takes SIGTERM
     jax.distributed.initialize(
         *place[:3],

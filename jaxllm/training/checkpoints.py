@@ -61,8 +61,8 @@ class Checkpoint:
             yield
         except (OSError, LookupError, ValueError) as error:  # tensorstore raises ValueError
             raise UserError(
-                f"The checkpoint {self._path} does not load. If it is damaged, move it away to "
-                f"resume from the one before. ({str(error)[:300]})"
+                f"The checkpoint {self._path} does not load. If it is damaged, move it out of "
+                f"checkpoints/ to resume from the one before. ({str(error)[:300]})"
             ) from error
 
     def _open(self, name: str, context: ts.Context | None = None) -> Any:

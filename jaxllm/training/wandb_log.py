@@ -1,6 +1,8 @@
 """Sends a run's metrics to wandb from a thread of its own, so that an outage delays nothing."""
 
+import collections
 import logging
+import os
 import queue
 import threading
 from pathlib import Path
@@ -24,6 +26,7 @@ class WandbLog:
     """Lines wait in memory until the server answers. A resumed run keeps its id."""
 
     def __init__(self, names: dict[str, str], run_id: str, folder: Path, config: Any) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         try:
@@ -34,7 +37,11 @@ class WandbLog:
         private = {"x_disable_meta": True, "console": "off", "disable_git": True}
         waits = dict.fromkeys(("init_timeout", "finish_timeout"), PATIENCE_SECONDS)
         options = {"id": run_id, "resume": "allow", "dir": folder, "config": config}
-        options |= {"settings": wandb.Settings(**private, **waits, save_code=False)}
+        options |= {
+            "settings": wandb.Settings(
+                **private, **waits, save_code=False, x_save_requirements=False
+            )
+        }
         self._wandb: Any = wandb
         self._options = options | {key: x for key, x in names.items() if x}
         self._lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
@@ -47,7 +54,7 @@ class WandbLog:
         while not (warned and self._closed.wait(PATIENCE_SECONDS)):
             try:
                 return self._wandb.init(**self._options)
-            except self._wandb.Error as error:
+            except Exception as error:  # its service has errors of its own
                 if not warned:
                     log.warning(f"wandb did not start. Training goes on, and tries again. {error}")
                 warned = True
@@ -57,11 +64,16 @@ class WandbLog:
         if (run := self._connect()) is None:
             log.warning("wandb got none of this job's metrics. metrics.jsonl has them all.")
             return
-        # wandb drops values at steps that it has seen, so ours is a plain metric used as the axis.
-        run.define_metric("*", step_metric="step")
-        for line in iter(self._lines.get, None):
-            run.log(line)
-        run.finish(exit_code=int(self._failed))
+        lines = iter(self._lines.get, None)
+        try:
+            # wandb drops values at steps that it has seen, so our axis is a plain metric.
+            run.define_metric("*", step_metric="step")
+            for line in lines:
+                run.log(line)
+            run.finish(exit_code=int(self._failed))
+        except Exception as error:
+            log.warning(f"wandb has stopped, and metrics.jsonl goes on alone. {error}")
+            collections.deque(lines, maxlen=0)
 
     def write(self, line: dict[str, Any]) -> None:
         self._lines.put({_panel(key): value for key, value in line.items()})
@@ -75,4 +87,4 @@ class WandbLog:
         self._failed = failed
         self._lines.put(None)
         self._closed.set()
-        self._thread.join(3 * PATIENCE_SECONDS)
+        self._thread.join(2 * PATIENCE_SECONDS)  # less than other hosts wait for this one
