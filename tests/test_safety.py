@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxllm import cli, recipes, report, settings, train
+from jaxllm.errors import UserError
 from jaxllm.parallel import hosts
 from jaxllm.training import wandb_log
 from tests.support import ROOT, ROWS, column, edit_json
@@ -70,10 +71,12 @@ def wandb(work, monkeypatch):
     run = SimpleNamespace(
         define_metric=lambda *names, step_metric: seen.axes.append(step_metric),
         log=seen.logged.append,
+        url="",
         finish=lambda exit_code: None,
     )
     seen.init = lambda **options: seen.started.append(options) or run
-    seen.login, seen.Settings, seen.Error = lambda verify: True, dict, ConnectionError
+    seen.login, seen.Settings, seen.Error = lambda **_: True, dict, ConnectionError
+    seen.setup = lambda _: SimpleNamespace(settings=SimpleNamespace(mode="online"))
     monkeypatch.setitem(sys.modules, "wandb", seen)
     return seen
 
@@ -82,6 +85,9 @@ def test_wandb_starts_only_when_named_and_keeps_its_id_and_the_repeated_steps(
     work, wandb, monkeypatch
 ):
     work.train({"run_dir": work.path / "unnamed"})
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Run `wandb login`"):
+        patch.setattr(wandb, "login", lambda **_: False)
+        work.train({"wandb.project": "p"})
     assert not wandb.started
     run = {"train.steps": 5, "checkpoint.every": 2, "wandb.project": "p"}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -30,7 +30,10 @@ class WandbLog:
         import wandb
 
         try:
-            wandb.login(verify=False)  # it needs no server, and may ask on the terminal
+            # Unless it is silent, logging in waits for the server, to greet the user by name.
+            online = wandb.setup(wandb.Settings(silent=True)).settings.mode == "online"
+            if online and not wandb.login(verify=False, prompt=False):
+                raise wandb.Error("there is no API key. Run `wandb login`.")
         except wandb.Error as error:
             raise UserError(f"wandb: {error} Unset wandb.project to go without.") from None
         # The command line, the console and the git remote may each hold a secret.
@@ -64,6 +67,7 @@ class WandbLog:
         if (run := self._connect()) is None:
             log.warning("wandb got none of this job's metrics. metrics.jsonl has them all.")
             return
+        log.info(f"wandb: {run.url or 'offline'}")
         lines = iter(self._lines.get, None)
         try:
             # wandb drops values at steps that it has seen, so our axis is a plain metric.
