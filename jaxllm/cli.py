@@ -1,7 +1,6 @@
 """What the commands share: recipes and their flags, logging, and errors without tracebacks."""
 
 import argparse
-import atexit
 import contextlib
 import difflib
 import gc
@@ -124,6 +123,19 @@ class _BesideBar(logging.Handler):
         tqdm.write(without_secrets(self.format(record)), file=sys.stderr)
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Looking for garbage among the libraries' objects would add a third to the time."""
+    first = "jax" not in sys.modules  # later, it would freeze a caller's garbage too
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()
+
+
 def _require_tested_jax() -> None:
     found = importlib.metadata.version("jax")
     if found not in (*TESTED_JAX, os.environ.get("JAXLLM_TRUST_JAX")):
@@ -136,9 +148,6 @@ def _require_tested_jax() -> None:
 @contextlib.contextmanager
 def command() -> Iterator[None]:
     """Sends progress to standard error, and turns a user's mistake into a short message."""
-    # Going over the libraries' objects takes a fifth of the imports' time, and more at the exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would ask for PyTorch
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it goes on to raise
     log = logging.getLogger("jaxllm")

@@ -1,4 +1,4 @@
-"""Rehearses every stage of a run in two updates, with its real shapes, and leaves nothing."""
+"""Rehearses every stage of a run in two updates, with its real shapes, and keeps nothing."""
 
 import contextlib
 import copy

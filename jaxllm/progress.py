@@ -31,4 +31,5 @@ def bar(items: Iterable | None, title: str, total: int | None, unit: str, **opti
             "delay": _LOG_SECONDS,
             "miniters": 1,
         }
-    return tqdm(items, title, total, unit=unit, **shown | {"leave": False} | options)
+    shown |= {"leave": False, "disable": not log.isEnabledFor(logging.INFO)}
+    return tqdm(items, title, total, unit=unit, **shown | options)

@@ -16,12 +16,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.add_host_flags(parser)
     with cli.command():
         config, flags = cli.parse(parser, argv)
-        cli.connect(flags)
-        from jaxllm.dry_run import dry_run
-        from jaxllm.identity import check_hosts_agree
-        from jaxllm.job import Job
-        from jaxllm.parallel import hosts
+        with cli.importing():
+            from jaxllm.dry_run import dry_run
+            from jaxllm.identity import check_hosts_agree
+            from jaxllm.job import Job
+            from jaxllm.parallel import hosts
 
+        cli.connect(flags)
         check_hosts_agree(config)
         if flags.dry_run:
             result = dry_run(config)

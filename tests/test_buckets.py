@@ -171,6 +171,15 @@ def test_a_folder_travels_whole_and_without_stale_files(machines):
     assert contents(second.local / "export") == new
 
 
+def test_clearing_a_folder_spares_its_parent(bucket, machines, tmp_path):
+    for folder in (machines[0], inner := Folder(f"{ADDRESS}/inner", tmp_path / "first")):
+        fill(folder.local, {"file": "text"})
+        folder.push("file")
+    inner.clear()
+    inner.clear()
+    assert contents(bucket.path) == {"file": "text"} and not inner.local.exists()
+
+
 def test_an_interrupted_upload_is_not_downloaded(bucket, machines, monkeypatch):
     first, second = machines
     fill(first.local, {"tokens/ids": "1 2 3"})

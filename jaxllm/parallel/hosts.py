@@ -186,7 +186,6 @@ def connect(coordinator: str | None, processes: int | None, process: int | None,
     jax.devices()  # the hosts exchange them now, while none is busy
     if not is_leader():
         logging.getLogger("jaxllm").setLevel(logging.ERROR)
-        os.environ["TQDM_DISABLE"] = "1"
 
 
 def is_leader() -> bool:

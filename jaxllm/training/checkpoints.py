@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 import tensorstore as ts
 from etils import epath
 
@@ -103,12 +104,14 @@ class Checkpoint:
         return self.tensors("first_moment"), self.tensors("second_moment"), applied
 
 
-def _detached(x: jax.Array) -> jax.Array:
+def _detached(array: jax.Array) -> jax.Array:
     """Orbax copies nothing that is in host memory already, and the next update overwrites that."""
-    if x.sharding.memory_kind != "pinned_host":
-        return x
-    on_device = jax.device_put(x, x.sharding.with_memory_kind("device"))
-    return jax.device_put(on_device, x.sharding).block_until_ready()
+    if array.sharding.memory_kind != "pinned_host":
+        return array
+    # Through NumPy: on a CPU, JAX 0.12.1 cannot copy what a program left in host memory.
+    copies = [jax.device_put(np.array(x.data), x.data.sharding) for x in array.addressable_shards]
+    joined = jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
+    return joined.block_until_ready()
 
 
 class Saver:
