@@ -170,6 +170,8 @@ def test_the_filter_compares_values_and_a_rare_field_is_no_misspelling(corpus):
     rows = [{"text": "a", "test": x} for x in (True, "TRUE", "1.0", 1, 10, "01")] + [{"text": "b"}]
     kept = [len(corpus(rows, filter=f"test != {value}")) for value in ("true", "1", "10.0")]
     assert kept == [5, 5, 6]
+    versions = [{"text": "a", "python": x} for x in ("3.1", "3.10")]
+    assert len(corpus(versions, filter="python == 3.10")) == 1
 
 
 def test_nulls_that_a_table_added_to_tools_are_dropped(corpus):

@@ -256,11 +256,11 @@ def read_prompt(record: Fields, system: str = "") -> tuple[Turns, list[dict[str,
     return _system(fields, turns, system) + turns, _tools(fields)
 
 
-def _plain(value: Any) -> Any:
-    """For comparing: tables spell true as True or TRUE, and 1 as 1.0."""
+def _plain(value: Any) -> str:
+    """For comparing: tables spell true as True or TRUE, and 1 as 1.0. Version 3.10 is not 3.1."""
     text = value if isinstance(value, str) else json.dumps(value, default=str).strip('"')
-    if re.fullmatch(r"-?(0|[1-9]\d*)\.\d+", text):
-        return text.rstrip("0").removesuffix(".")
+    if whole := re.fullmatch(r"(-?(?:0|[1-9]\d*))\.0+", text):
+        return whole[1]
     return text.lower() if text.lower() in ("true", "false") else "null" if text == "None" else text
 
 
