@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm import torch_files
-from jaxllm.data import limits
 from jaxllm.data.readers import Record
 from jaxllm.data.sources import SPREADSHEETS, SUFFIXES, Source, kind_of
 from jaxllm.errors import UserError
@@ -43,6 +42,4 @@ def read_records(source: Source, part: str) -> Iterator[Record]:
             fields = _pair(item) if part == "pairs" else {"text": _text(item)}
         except (LookupError, TypeError) as error:
             raise UserError(f"{place}: a field is missing, or is no sentence: {error!r}") from None
-        with Record(fields, place).blamed():
-            size = limits.measured(fields)
-        yield Record(fields, place, size, closes=False)
+        yield Record(fields, place, closes=False).measured()

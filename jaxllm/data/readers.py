@@ -45,6 +45,11 @@ class Record(NamedTuple):
         except RecursionError:
             raise UserError(f"{self.place}: nested too deeply.") from None
 
+    def measured(self) -> "Record":
+        """With its size, which must be within the limits."""
+        with self.blamed():
+            return self._replace(size=limits.measured(self.fields))
+
 
 def _json(file: IO[str], name: str) -> Rows:
     """Streams JSON lines, or the elements of one array."""
@@ -135,10 +140,7 @@ def _columnar(source: Source) -> Rows:
 
 
 def _measured(rows: Rows) -> Iterator[Record]:
-    for fields, place in rows:
-        with Record(fields, place).blamed():
-            size = limits.measured(fields)
-        yield Record(fields, place, size)
+    return (Record(fields, place).measured() for fields, place in rows)
 
 
 def _known(names: Collection[str]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jaxllm.data import limits
 from jaxllm.data.readers import Record
 from jaxllm.errors import UserError
 
@@ -22,6 +21,4 @@ def transformed(records: Iterable[Record], name: str) -> Iterator[Record]:
             raise UserError(f"{record.place}: the transform {name} fails: {error!r}") from None
         if not isinstance(fields, dict | None):
             raise UserError(f"{record.place}: the transform {name} must give a dict, or None.")
-        with record.blamed():
-            size = limits.measured(fields)
-        yield record._replace(fields=fields or {}, size=size, kept=fields is not None)
+        yield record._replace(fields=fields or {}, kept=fields is not None).measured()

@@ -15,16 +15,8 @@ FIELDS = (  # that tasks have, beside those of training data
     *(*LISTS, "query", "gold", "answerKey", "test", "entry_point", "goal", "sol1", "sol2", "ctx"),
     *("ctx_a", "ctx_b", "activity_label", "sentence", "option1", "option2", "question_stem"),
     *("support", "distractor1", "distractor2", "distractor3", "correct_answer", "premise"),
-    *(
-        "choice1",
-        "choice2",
-        "sentence1",
-        "sentence2",
-        "hypothesis",
-        "answerA",
-        "answerB",
-        "answerC",
-    ),
+    *("choice1", "choice2", "sentence1", "sentence2", "hypothesis"),
+    *("answerA", "answerB", "answerC"),
 )
 
 
